@@ -1,0 +1,1 @@
+"""Exact laws, as NumPyro distributions with `cdf` and `icdf`."""
