@@ -9,16 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
+from numpyro_fiducial.distributions.behrens_fisher import BehrensFisher
+from numpyro_fiducial.distributions.correlation import Correlation
+from numpyro_fiducial.distributions.formulas import Family, on_host
+from numpyro_fiducial.distributions.truncated_pareto import TruncatedPareto
 from numpyro_fiducial.errors import FiducialError
-
-
-class _Family(NamedTuple):
-    """Each takes the point or the probability first, then the shape parameters."""
-
-    cdf: Callable[..., Any]
-    sf: Callable[..., Any]
-    ppf: Callable[..., Any]
-    isf: Callable[..., Any]
 
 
 class _Map(NamedTuple):
@@ -29,7 +24,7 @@ class _Map(NamedTuple):
     increasing: bool = True
 
 
-def _from_scipy(name: str) -> _Family:
+def _from_scipy(name: str) -> Family:
     def method(which: str) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
             from scipy import stats
@@ -38,13 +33,23 @@ def _from_scipy(name: str) -> _Family:
 
         return call
 
-    return _Family(*map(method, _Family._fields))
+    return Family(*map(method, Family._fields))
 
 
 def _f_quantile(q: Any, numerator_df: float, denominator_df: float) -> Any:
     # Taking the beta variable and its complement separately keeps both tails accurate.
     a, b = numerator_df / 2, denominator_df / 2
     return b * special.betaincinv(a, b, q) / (a * special.betainccinv(b, a, q))
+
+
+def _basu_pivot(rho: Any, slope: float, norm: float) -> Any:
+    rho = np.clip(rho, -1.0, 1.0)
+    return norm * (rho - slope) / np.sqrt((1 - rho) * (1 + rho))
+
+
+def _basu_root(pivot: Any, slope: float, norm: float) -> Any:
+    angle = np.arctan(pivot / norm)
+    return np.sin(angle + np.arcsin(slope * np.cos(angle)))
 
 
 _FAMILIES = {
@@ -57,7 +62,16 @@ _FAMILIES = {
     "generalized_gamma": _from_scipy("gengamma"),
     "f": _from_scipy("f")._replace(ppf=_f_quantile, isf=lambda q, a, b: 1 / _f_quantile(q, b, a)),
     "beta": _from_scipy("beta"),
-    "point": _Family(
+    "correlation": Family(*map(on_host, Correlation.family)),
+    "behrens_fisher": Family(*map(on_host, BehrensFisher.family)),
+    "truncated_pareto": Family(*map(on_host, TruncatedPareto.family)),
+    "basu": Family(
+        cdf=lambda x, *shape: special.ndtr(_basu_pivot(x, *shape)),
+        sf=lambda x, *shape: special.ndtr(-_basu_pivot(x, *shape)),
+        ppf=lambda q, *shape: _basu_root(special.ndtri(q), *shape),
+        isf=lambda q, *shape: _basu_root(-special.ndtri(q), *shape),
+    ),
+    "point": Family(
         cdf=lambda x: np.heaviside(x, 1.0),
         sf=lambda x: np.heaviside(-x, 1.0),
         ppf=lambda q: 0.0 * q,
@@ -91,7 +105,8 @@ class Law:
         ``"t"`` and ``"chi2"`` (df); ``"noncentral_t"`` (df, noncentrality); ``"gamma"`` and
         ``"inverse_gamma"`` (a); ``"generalized_gamma"`` (a, c), which is Gamma(a) to the power
         1/c; ``"f"`` (df1, df2); ``"beta"`` (a, b); ``"correlation"`` (r, n);
-        ``"behrens_fisher"`` (se1, se2, df1, df2); ``"truncated_pareto"`` (index, low, high).
+        ``"behrens_fisher"`` (se1, se2, df1, df2); ``"truncated_pareto"`` (index, low, high);
+        ``"basu"`` (the slope through the origin, the norm of the given coordinate).
     loc, scale
         `scale` may be negative, but not zero.
     map
