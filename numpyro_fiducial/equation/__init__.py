@@ -1,0 +1,1 @@
+"""A NumPyro function read as the equation y = G(θ, u)."""

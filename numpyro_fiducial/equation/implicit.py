@@ -1,0 +1,1 @@
+"""Solve the equation for its noise numerically, where no closed form applies."""

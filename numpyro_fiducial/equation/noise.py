@@ -1,0 +1,68 @@
+"""Draw the pivots: with NumPy on the host, which needs no compiling, or with JAX in a trace."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..distributions.host import host_sampler
+from ..errors import FiducialError
+from .compiled import kernel
+from .core import LOGISTIC, Data, Equation, Values
+from .graph import output_indices, put_together
+
+
+def draw_pivots(
+    equation: Equation, data: Data, key: Any, count: int, names: Sequence[str] | None = None
+) -> Values:
+    """`count` independent draws of the pivots, from raw key data. Traceable."""
+    names = equation.program.names("law") if names is None else names
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in (key, *data.leaves))
+    pivots = {}
+    for name in names:
+        index = equation.program.names("law").index(name)
+        draw = None if traced else host_sampler(host_law(equation, data, name))
+        if draw is None:
+            pivots[name] = _draw(equation, data, key, name=name, count=count)
+        else:
+            generator = np.random.default_rng([*np.asarray(key).tolist(), index])
+            pivots[name] = draw(generator, (count, *equation.shape(name)))
+    return pivots
+
+
+def host_law(equation: Equation, data: Data, name: str) -> Any:
+    """A pivot's law, with NumPy parameters."""
+    if name in equation.shaped_noise:
+        return LOGISTIC
+    template = equation.program.parts["law"][name]
+    indices = output_indices(template)
+    values = jax.device_get(_law_parameters(equation, data.leaves, name=name)) if indices else []
+    return put_together(template, dict(zip(indices, values, strict=True)).__getitem__)
+
+
+@kernel
+def _law_parameters(equation: Equation, leaves: Any, *, name: str) -> list[Any]:
+    program = equation.program
+    return program.graph.evaluate(program.atoms("law", name), program.environment(leaves, {}))
+
+
+@kernel
+def _draw(equation: Equation, data: Data, key: Any, *, name: str, count: int) -> Any:
+    law, shape = equation.pivot_law(data, name), equation.shape(name)
+    key = jax.random.fold_in(
+        jax.random.wrap_key_data(key), equation.program.names("law").index(name)
+    )
+    batch_shape = shape[: len(shape) - law.event_dim]
+    if batch_shape != law.batch_shape:
+        law = law.expand(batch_shape)
+    try:
+        # One draw at a time, as a user's own law may ignore `sample_shape`.
+        values = jax.vmap(law.sample)(jax.random.split(key, count))
+    except NotImplementedError:
+        raise FiducialError(
+            f"Noise site {name!r} cannot be sampled. Noise needs a proper law; declare an "
+            "unknown with `numpyro.param`."
+        ) from None
+    return values if name in equation.shaped_noise else jnp.asarray(values, equation.dtype(name))

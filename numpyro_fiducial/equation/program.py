@@ -1,0 +1,231 @@
+"""Trace a user's function into a `Program`, which stands for it in everything compiled."""
+
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Var
+from numpyro.distributions import Distribution
+
+from ..errors import FiducialError
+from .graph import Atom, Graph, Template, fingerprint, output_indices, put_together, take_apart
+from .sites import Sites, read_sites
+
+MAX_PROGRAMS = 32
+ROLES = ("constraint", "guess", "law", "noise", "generated", "observed", "flags", "variable")
+
+Leaves = tuple[Any, ...]
+
+
+@dataclass(eq=False)
+class Program:
+    """One traced model, free of data. Equal traces share one instance, and so its kernels.
+
+    `parts[role][name]` describes a field of `Sites`; `read` evaluates it.
+    """
+
+    graph: Graph
+    inputs: dict[str, Var]
+    parts: dict[str, dict[str, Template]]
+    dims: dict[str, tuple[str | None, ...]]
+    type_ii: dict[str, bool]
+    kernels: dict[Hashable, Any] = field(default_factory=dict)
+
+    @functools.cached_property
+    def leaf_inputs(self) -> list[Var]:
+        """The inputs that take the closed-over constants and then the traced arguments."""
+        return self.graph.inputs[: len(self.graph.inputs) - len(self.inputs)]
+
+    def names(self, role: str) -> list[str]:
+        return list(self.parts[role])
+
+    def atoms(self, role: str, name: str) -> list[Atom]:
+        return [self.graph.outputs[i] for i in output_indices(self.parts[role][name])]
+
+    def aval(self, role: str, name: str) -> Any:
+        """The shape and type of a part that is one array."""
+        return self.atoms(role, name)[0].aval
+
+    def sources(self, role: str, name: str) -> frozenset[Var]:
+        return self.graph.sources(self.atoms(role, name))
+
+    def reads(self, role: str, name: str) -> set[str]:
+        """The unknowns and noise sites on which a part depends."""
+        sources = self.sources(role, name)
+        return {site for site, var in self.inputs.items() if var in sources}
+
+    def environment(self, leaves: Leaves, values: Mapping[str, Any]) -> dict[Var, Any]:
+        known = dict(zip(self.leaf_inputs, leaves, strict=True))
+        return known | {self.inputs[name]: value for name, value in values.items()}
+
+    def read(
+        self,
+        role: str,
+        leaves: Leaves,
+        values: Mapping[str, Any],
+        names: Collection[str] | None = None,
+    ) -> dict[str, Any]:
+        """Evaluate parts, given the unknowns and the standard noise that they depend on."""
+        parts = {name: self.parts[role][name] for name in self.parts[role]}
+        if names is not None:
+            parts = {name: parts[name] for name in names}
+        indices = [index for part in parts.values() for index in output_indices(part)]
+        atoms = [self.graph.outputs[index] for index in indices]
+        results = self.graph.evaluate(atoms, self.environment(leaves, values))
+        lookup = dict(zip(indices, results, strict=True))
+        return {name: put_together(part, lookup.__getitem__) for name, part in parts.items()}
+
+
+class _Recent:
+    """A mapping that forgets what was used least recently."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._lock = size, threading.Lock()
+        self._items: OrderedDict[Hashable, Any] = OrderedDict()
+
+    def get(self, key: Hashable) -> Any:
+        with self._lock:
+            if key in self._items:
+                self._items.move_to_end(key)
+            return self._items.get(key)
+
+    def put(self, key: Hashable, value: Any) -> None:
+        with self._lock:
+            self._items[key] = value
+            if len(self._items) > self._size:
+                self._items.popitem(last=False)
+
+
+_programs = _Recent(MAX_PROGRAMS)
+_layouts = _Recent(8 * MAX_PROGRAMS)
+
+
+def trace_program(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    simulated: Collection[str] | None = None,
+) -> tuple[Program, Leaves]:
+    """Trace `fn` at clean arguments, in the ambient precision.
+
+    Every call traces anew, so a changed closure is seen. Returns the program and the arrays
+    that it takes: copies of the closed-over constants, then the traced arguments.
+    """
+    flat, tree = jax.tree.flatten((args, kwargs))
+    traced = {i: leaf for i, leaf in enumerate(flat) if isinstance(leaf, np.ndarray | jax.Array)}
+
+    def trace(inputs: dict[str, Any]) -> tuple[Any, Sites, dict[str, dict[str, Template]]]:
+        found = []
+
+        def run(arrays: list[Any], values: list[Any]) -> list[Any]:
+            supplied = dict(zip(traced, arrays, strict=True))
+            a, k = tree.unflatten(supplied.get(i, leaf) for i, leaf in enumerate(flat))
+            by_name = dict(zip(inputs, values, strict=True))
+            sites = read_sites(lambda: fn(*a, **k), by_name, simulated)
+            outputs: list[Any] = []
+            parts = {
+                role: {name: take_apart(v, outputs) for name, v in getattr(sites, role).items()}
+                for role in ROLES
+            }
+            found.extend([sites, parts])
+            return outputs + _exercise_foreign_laws(sites)
+
+        shapes = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in traced.values()]
+        closed = jax.make_jaxpr(run)(shapes, list(inputs.values()))
+        return closed, found[0], found[1]
+
+    # The sites' shapes take a trace of their own, so they are remembered and then confirmed.
+    signature = tuple(_signature(leaf) for leaf in flat)
+    layout_key = (id(fn), tree, signature, simulated is None, jax.config.jax_enable_x64)
+    closed = None
+    if (layout := _layouts.get(layout_key)) is not None:
+        try:
+            closed, sites, parts = trace(layout[0])
+            closed = closed if (sites.inputs, sites.declared_shapes) == layout else None
+        except Exception:
+            closed = None
+    if closed is None:
+        closed, sites, parts = _explaining_errors(lambda: trace(trace({})[1].inputs))
+        _layouts.put(layout_key, (sites.inputs, sites.declared_shapes))
+
+    key = _key(closed, sites, parts)
+    if _programs.get(key) is None and _holds_stale_precision(closed):
+        del closed, sites, key
+        jax.clear_caches()
+        closed, sites, parts = trace(_layouts.get(layout_key)[0])
+        key = _key(closed, sites, parts)
+    if (program := _programs.get(key)) is None:
+        graph = Graph(closed)
+        inputs = graph.inputs[len(graph.inputs) - len(sites.inputs) :]
+        named = dict(zip(_layouts.get(layout_key)[0], inputs, strict=True))
+        program = Program(graph, named, parts, sites.dims, sites.type_ii)
+        _programs.put(key, program)
+    constants = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]
+    return program, (*constants, *traced.values())
+
+
+def _signature(leaf: Any) -> Hashable:
+    if isinstance(leaf, np.ndarray | jax.Array):
+        return leaf.shape, leaf.dtype
+    return leaf if isinstance(leaf, int | str) else type(leaf)
+
+
+def _key(closed: Any, sites: Sites, parts: dict[str, dict[str, Template]]) -> Hashable:
+    templates = tuple(tuple(part.items()) for part in parts.values())
+    labels = tuple(sites.dims.items()), tuple(sites.type_ii.items())
+    baked: Hashable = None
+    if any(map(_is_foreign, sites.law.values())):
+        # Kernels call a foreign law's own methods, and so bake in what these close over.
+        concrete = (c for c in closed.consts if not isinstance(c, jax.core.Tracer))
+        baked = tuple(np.asarray(c).tobytes() for c in concrete)
+    return fingerprint(closed.jaxpr), templates, labels, baked
+
+
+def _is_foreign(law: Distribution) -> bool:
+    trusted = ("numpyro.", "numpyro_fiducial.distributions.")
+    return not type(law).__module__.startswith(trusted)
+
+
+def _exercise_foreign_laws(sites: Sites) -> list[Any]:
+    """Put what users' own distributions compute into the trace, which then shows any change."""
+    outputs = []
+    for name, law in sites.law.items():
+        if _is_foreign(law):
+            draw = functools.partial(law.sample, jax.random.key(0))
+            for method in (draw, functools.partial(law.log_prob, sites.noise[name])):
+                try:
+                    outputs.append(method())
+                except NotImplementedError:
+                    continue
+    return outputs
+
+
+def _holds_stale_precision(closed: Any) -> bool:
+    """JAX remembers the precision in which it first met a NumPy array, while a trace holds it."""
+    other = np.float32 if jax.config.jax_enable_x64 else np.float64
+    return any(not isinstance(c, jax.Array) and c.dtype == other for c in closed.consts)
+
+
+def _explaining_errors(trace: Callable[[], Any]) -> Any:
+    try:
+        return trace()
+    except FiducialError:
+        raise
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise FiducialError(
+            "The model uses a traced value (data, an unknown or noise) in NumPy, in a Python "
+            "`if`, as a size or as a boolean index. Use `jax.numpy` and `jnp.where`, and pass "
+            f"sizes as Python ints. JAX says: {str(error).splitlines()[0]}"
+        ) from error
+    except (TypeError, ValueError, AssertionError, IndexError, AttributeError) as error:
+        raise FiducialError(
+            f"The model function fails at these arguments ({type(error).__name__}: {error}). "
+            "Check that every argument is given, that their lengths match, and that each site "
+            "has its own name."
+        ) from error

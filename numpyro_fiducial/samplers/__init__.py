@@ -1,0 +1,1 @@
+"""The ways of drawing from a fiducial."""

@@ -1,0 +1,66 @@
+"""What every sampler returns."""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+
+class Status(IntEnum):
+    """The outcome of a sampler's checks on itself."""
+
+    OK = 0
+    NO_FIT = 1
+    IMPOSSIBLE = 2
+    IMPROPER = 3
+    POOR_MIXING = 4
+    NO_SOLUTION = 5
+    NOT_UNIQUE = 6
+    NOT_REPRODUCED = 7
+
+
+MESSAGES = {
+    Status.NO_FIT: "No values of the unknowns were found at which the equation can be solved for "
+    "its noise. Check that the model can produce these data, or give a nearer first guess.",
+    Status.IMPOSSIBLE: "The model cannot produce these data: they need noise outside its support "
+    "at all values of the unknowns that were searched. Check the data and the noise law.",
+    Status.IMPROPER: "No fiducial exists for these data, as its density has infinite mass: the "
+    "data are constant, fit perfectly, have too many ties, or are censored so that an unknown "
+    "is unbounded. Add observations, or read rounded values as intervals.",
+    Status.POOR_MIXING: "The sampler failed its checks of R-hat, tail ESS or the tail of its "
+    "weights, after all its fallbacks. The data may not determine every unknown; this error's "
+    "`draws` show how. Constrain or remove such unknowns, or add observations.",
+    Status.NO_SOLUTION: "The equation has no solution for almost any draw of the noise. Check "
+    "that the model can produce these data, and that they are not constant.",
+    Status.NOT_UNIQUE: "The equation has several solutions for one draw of the noise, so its "
+    "fiducial is not defined. Constrain the unknowns to leave one, as `constraints.positive` "
+    "does for a scale.",
+    Status.NOT_REPRODUCED: "Some draws do not reproduce the data when put back into the "
+    "equation. It must be one-to-one in its noise, and any `solve=` must solve it.",
+}
+
+
+class Draws(NamedTuple):
+    """A sampler's output. Arrays have one leading axis, with chain after chain along it.
+
+    Attributes
+    ----------
+    params
+        The unknowns, by name.
+    noise
+        The standard noise that the data and `params` do not determine: all that reaches the
+        data on the routes "solve" and "sets", and the carried noise on the route "nuts".
+    status
+        A scalar `Status`.
+    stats
+        Values per draw for `sample_stats`: "lp", "on_boundary", "diverging".
+    unsolved_share
+        The share of noise draws that had no solution and were replaced.
+    ends
+        On the route "sets": the unknowns at the low ends of the sets, and at the high ends.
+    """
+
+    params: dict[str, Any]
+    noise: dict[str, Any]
+    status: Any
+    stats: dict[str, Any]
+    unsolved_share: Any = 0.0
+    ends: tuple[dict[str, Any], dict[str, Any]] | None = None

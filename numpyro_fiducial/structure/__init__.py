@@ -1,0 +1,1 @@
+"""What kind of model an equation is, and which of its statements are exact."""
