@@ -2,7 +2,7 @@
 
 import numbers
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -65,8 +65,8 @@ def _is_missing(value: Any) -> bool:
 
 def _clean_sequence(name: str, value: Any, finite: bool) -> Any:
     if hasattr(value, "_fields"):  # a named tuple is a record, not a vector
-        items = zip(value._fields, value, strict=True)
-        return type(value)(*(clean(f"{name}.{key}", item, finite=finite) for key, item in items))
+        pairs = zip(value._fields, value, strict=True)
+        return type(value)(*(clean(f"{name}.{key}", item, finite=finite) for key, item in pairs))
     kinds = set(map(type, value))
     if all(issubclass(kind, _NUMBERS) for kind in kinds):
         return _clean_array(name, np.array(value), finite)
@@ -211,3 +211,9 @@ def check_count(name: str, value: Any, *, least: int = 1) -> int:
     if not whole or isinstance(value, bool) or value < least:
         raise FiducialError(f"`{name}` must be a whole number, {least} or more, but is {value!r}.")
     return int(value)
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    """Refuse a `value` that is not one of `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise FiducialError(f"`{name}` must be one of {list(choices)}, but is {value!r}.")

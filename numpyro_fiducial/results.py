@@ -33,7 +33,7 @@ _DRAWN = frozenset(
         "alternatives",
     }
 )
-_WITH_ENDS = frozenset({"bounds", "moments", "edges"})
+_WITH_ENDS = frozenset({"bounds", "moments", "edges", "edge_pvalues"})
 # Elsewhere a size may rightly differ from the fit's, as in a prediction at new rows.
 _STRICT = frozenset({"posterior", "observed_data"})
 _SITE = "site_name"  # the attribute that keeps a name which netCDF cannot hold

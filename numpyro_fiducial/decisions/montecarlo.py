@@ -1,0 +1,101 @@
+"""Estimates from draws of shape (chain, draw), with their Monte Carlo errors."""
+
+import math
+
+import numpy as np
+from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
+from scipy import special
+
+from numpyro_fiducial.errors import FiducialError
+
+# With fewer draws beyond a limit, its true tail probability may be off severalfold.
+_LEAST_TAIL_DRAWS = 5
+_MAX_BLOCKS = 500
+
+
+def mcse_of_mean(values: np.ndarray) -> float:
+    """The standard error of the mean, allowing for correlation along the chains."""
+    chains, length = values.shape
+    block = -(-length // _MAX_BLOCKS)
+    # Means of blocks have the same grand mean, and keep the transform short.
+    blocks = values[:, : length - length % block].reshape(chains, -1, block)
+    means = np.einsum("ijk->ij", blocks, dtype=float) / block
+    scale = np.abs(means).max()
+    if not np.isfinite(scale):
+        return np.inf
+    spread = (means / (scale or 1.0)).std()
+    if spread == 0:
+        return 0.0
+    return float(scale * spread / np.sqrt(_ess((means / scale - means[0, 0] / scale) / spread)))
+
+
+def _ess(values: np.ndarray) -> float:
+    if values.shape[1] < 4:
+        return values.size
+    with np.errstate(all="ignore"):
+        size = float(effective_sample_size(values))
+    return size if 0 < size < 2 * values.size else values.size
+
+
+class Sorted:
+    """Quantiles of one scalar's draws, which may be infinite or have atoms."""
+
+    def __init__(self, draws: np.ndarray, label: str) -> None:
+        self.draws, self.label = draws, label
+        self.discrete = draws.dtype.kind != "f"
+        self.order = np.sort(draws, axis=None).astype(float, copy=False)
+
+    def quantile(self, p: float) -> float:
+        """As `numpy.quantile`; for whole numbers, the nearest draw on the outer side."""
+        position = min(max(p, 0.0), 1.0) * (self.order.size - 1)
+        below, above = self.order[[math.floor(position), math.ceil(position)]].tolist()
+        if self.discrete or not math.isfinite(above - below):
+            return float(below if p <= 0.5 else above)
+        return float(below + (above - below) * (position % 1))
+
+    def estimate(self, p: float) -> tuple[float, float]:
+        """The quantile and its Monte Carlo error. One too far out for the draws is refused."""
+        size, tail = self.order.size, min(p, 1 - p)
+        if size * tail * (1 + 1e-6) < _LEAST_TAIL_DRAWS:
+            needed = float(f"{_LEAST_TAIL_DRAWS / max(tail, 1e-17):.6g}")
+            raise FiducialError(
+                f"{size:,} draws of `{self.label}` cannot resolve a tail probability of "
+                f"{tail:.3g}: that needs at least {math.ceil(needed):,} draws. Raise "
+                "`num_samples`, or ask for a less extreme level."
+            )
+        value = self.quantile(p)
+        beyond = self.draws <= value if p <= 0.5 else self.draws >= value
+        share = np.count_nonzero(beyond) / size
+        inflation = mcse_of_mean(beyond) ** 2 * size / (share * (1 - share)) if share < 1 else 1.0
+        error = math.sqrt(max(inflation, 1.0) * p * (1 - p) / size)
+        low, high = self.quantile(p - error), self.quantile(p + error)
+        return value, 0.0 if low == high else (high - low) / 2
+
+
+def diagnostics(draws: np.ndarray) -> tuple[float, float, float]:
+    """Bulk ESS, tail ESS and R-hat, on the normal scores of the ranks in split chains."""
+    half = draws.shape[1] // 2
+    if half < 4 or draws.min() == draws.max():
+        return np.nan, np.nan, np.nan
+    draws = np.concatenate([draws[:, :half], draws[:, -half:]], axis=1) * 1.0
+    scores, order = _normal_scores(draws)
+    last = draws.size - 1
+    tails = [draws <= order[int(0.05 * last)], draws <= order[int(0.95 * last)]]
+    with np.errstate(all="ignore"):
+        middle = (order[last // 2] + order[(last + 1) // 2]) / 2
+        folded, _ = _normal_scores(np.nan_to_num(np.abs(draws - middle)))
+        r_hat = np.fmax(split_gelman_rubin(scores), split_gelman_rubin(folded))
+    tail = min(_ess(flags.reshape(-1, half) * 1.0) for flags in tails)
+    return _ess(scores.reshape(-1, half)), tail, float(r_hat)
+
+
+def _normal_scores(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Several times faster than `scipy.stats.rankdata`, whose sort is a stable one."""
+    order = np.argsort(draws, axis=None)
+    ordered = draws.ravel()[order]
+    starts = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]])
+    counts = np.diff(starts, append=draws.size)
+    ranks = starts + (counts + 1) / 2
+    scores = np.empty(draws.size)
+    scores[order] = np.repeat(special.ndtri((ranks - 3 / 8) / (draws.size + 1 / 4)), counts)
+    return scores.reshape(draws.shape), ordered
