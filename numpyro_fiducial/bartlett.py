@@ -13,12 +13,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from numpyro_fiducial.distributions.formulas import beta_nodes, on_host
+from numpyro_fiducial.distributions.formulas import beta_nodes, check_between, on_host
 from numpyro_fiducial.distributions.laws import Law
-from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.inputs import as_key, check_count
 
 # A tail that equals the allowed error, as 1/20 does 0.05, must not be decided by rounding.
 _TIE = 1 + 1e-12
+# The coin must be unrelated to data that were simulated from the same seed.
+_COIN_STREAM = 0xC011
 
 
 class FutureSample(NamedTuple):
@@ -58,8 +60,8 @@ def future_count(
     from scipy.stats import hypergeom
 
     successes, trials = _counts(successes, trials)
-    future_trials = _whole("future_trials", future_trials, 1)
-    error = _TIE * (1 - _between("level", level, 0, 1)) / 2
+    future_trials = check_count("future_trials", future_trials, least=1)
+    error = _TIE * (1 - check_between("level", level, 0, 1)) / 2
 
     def given_total(count: int) -> Any:
         return hypergeom(trials + future_trials, successes + count, future_trials)
@@ -82,7 +84,7 @@ def next_trial(successes: int, trials: int, error: float = 0.05) -> bool | None:
     (False, None, True)
     """
     successes, trials = _counts(successes, trials)
-    allowed = _TIE * _between("error", error, 0, 0.5) * (trials + 1)
+    allowed = _TIE * check_between("error", error, 0, 0.5) * (trials + 1)
     if successes + 1 <= allowed:
         return False
     return True if trials - successes + 1 <= allowed else None
@@ -103,8 +105,11 @@ def future_sample(mean: float, sd: float, size: int, future_size: int) -> Future
     >>> future_sample(1.0, 2.0, 5, 4).mean.ppf([0.025, 0.975]).round(3)
     array([-2.725,  4.725])
     """
-    mean, sd = _between("mean", mean), _between("sd", sd, 0)
-    size, future_size = _whole("size", size, 2), _whole("future_size", future_size, 1)
+    mean, sd = check_between("mean", mean), check_between("sd", sd, 0)
+    size, future_size = (
+        check_count("size", size, least=2),
+        check_count("future_size", future_size, least=1),
+    )
     df, total = size - 1, size + future_size
     spread = sd * np.sqrt(1 / size + 1 / future_size)
     share = sd**2 / (total - 1)
@@ -127,7 +132,7 @@ def difference_given_ratio(
     se1, se2, df1, df2, phi = _positive(se1=se1, se2=se2, df1=df1, df2=df2, phi=phi)
     pooled = np.hypot(se1 * np.sqrt(df1 / phi), se2 * np.sqrt(df2))
     scale = pooled * np.sqrt((1 + phi) / (df1 + df2))
-    return Law("t", (df1 + df2,), _between("difference", difference), scale)
+    return Law("t", (df1 + df2,), check_between("difference", difference), scale)
 
 
 def random_sign(rng_key: int | jax.Array, difference: float, se1: float, se2: float) -> Law:
@@ -137,10 +142,10 @@ def random_sign(rng_key: int | jax.Array, difference: float, se1: float, se2: fl
     a fresh key for each data set and toss once: averaging or choosing between the two laws
     loses exactness.
     """
-    difference = _between("difference", difference)
+    difference = check_between("difference", difference)
     se1, se2 = _positive(se1=se1, se2=se2)
-    key = jax.random.key(rng_key) if isinstance(rng_key, int | np.integer) else rng_key
-    scale = se1 + se2 if jax.random.bits(key, dtype=np.uint32).item() % 2 else abs(se1 - se2)
+    heads = np.random.default_rng([*as_key(rng_key), _COIN_STREAM]).integers(2)
+    scale = se1 + se2 if heads else abs(se1 - se2)
     return Law("t", (1,), difference, scale) if scale else Law("point", loc=difference)
 
 
@@ -154,7 +159,7 @@ def approximate_test(
     proved this for ``df1 == df2`` and conjectured it otherwise.
     """
     se1, se2, df1, df2 = _positive(se1=se1, se2=se2, df1=df1, df2=df2)
-    statistic = float(_between("difference", difference) / np.hypot(se1, se2))
+    statistic = float(check_between("difference", difference) / np.hypot(se1, se2))
     low, high = 2 * special.stdtr([df1 + df2, min(df1, df2)], -abs(statistic))
     return ApproximateTest(statistic, float(low), (float(low), float(high)))
 
@@ -167,10 +172,10 @@ def true_size(threshold: float, df1: float, df2: float, phi: ArrayLike) -> Any:
     >>> true_size(2.5, 4, 4, [0.1, 1.0]).round(4)
     array([0.0531, 0.0369])
     """
-    threshold = _between("threshold", threshold, 0)
-    df1, df2 = _between("df1", df1, 0.5), _between("df2", df2, 0.5)
+    threshold = check_between("threshold", threshold, 0)
+    df1, df2 = check_between("df1", df1, 0.5), check_between("df2", df2, 0.5)
     for ratio in np.ravel(phi):
-        _between("phi", ratio, 0)
+        check_between("phi", ratio, 0)
     odds, weights = beta_nodes(np.array(df1 / 2), np.array(df2 / 2), 1024)
 
     def size(phi: Any) -> Any:
@@ -182,24 +187,10 @@ def true_size(threshold: float, df1: float, df2: float, phi: ArrayLike) -> Any:
     return on_host(size)(phi)
 
 
-def _between(name: str, value: Any, low: float = -np.inf, high: float = np.inf) -> float:
-    if np.ndim(value) or not low < value < high:
-        raise FiducialError(
-            f"`{name}` must be one number strictly between {low} and {high}; got {value}."
-        )
-    return float(value)
-
-
 def _positive(**values: Any) -> list[float]:
-    return [_between(name, value, 0) for name, value in values.items()]
-
-
-def _whole(name: str, value: Any, least: int) -> int:
-    if np.ndim(value) or not (value >= least and float(value).is_integer()):
-        raise FiducialError(f"`{name}` must be a whole number, at least {least}; got {value}.")
-    return int(value)
+    return [check_between(name, value, 0) for name, value in values.items()]
 
 
 def _counts(successes: Any, trials: Any) -> tuple[int, int]:
-    successes = _whole("successes", successes, 0)
-    return successes, _whole("trials", trials, max(successes, 1))
+    successes = check_count("successes", successes, least=0)
+    return successes, check_count("trials", trials, least=max(successes, 1))

@@ -28,6 +28,15 @@ class Family(NamedTuple):
     isf: Formula
 
 
+def check_between(name: str, value: Any, low: float = -np.inf, high: float = np.inf) -> float:
+    """`value` as a float, which must lie strictly between `low` and `high`."""
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "iuf" or not low < value < high:
+        raise FiducialError(
+            f"`{name}` must be one number strictly between {low} and {high}, but is {value!r}."
+        )
+    return float(value)
+
+
 def namespace(array: Any) -> Any:
     """`jax.numpy` for a JAX array, and otherwise NumPy."""
     return jnp if isinstance(array, jax.Array) else np

@@ -11,7 +11,7 @@ from scipy import special
 
 from numpyro_fiducial.distributions.behrens_fisher import BehrensFisher
 from numpyro_fiducial.distributions.correlation import Correlation
-from numpyro_fiducial.distributions.formulas import Family, on_host
+from numpyro_fiducial.distributions.formulas import Family, namespace, on_host
 from numpyro_fiducial.distributions.truncated_pareto import TruncatedPareto
 from numpyro_fiducial.errors import FiducialError
 
@@ -47,9 +47,11 @@ def _basu_pivot(rho: Any, slope: float, norm: float) -> Any:
     return norm * (rho - slope) / np.sqrt((1 - rho) * (1 + rho))
 
 
-def _basu_root(pivot: Any, slope: float, norm: float) -> Any:
-    angle = np.arctan(pivot / norm)
-    return np.sin(angle + np.arcsin(slope * np.cos(angle)))
+def solve_basu(pivot: Any, slope: Any, norm: Any) -> Any:
+    """The correlation at which the pivot of Basu's example takes this value."""
+    xp = namespace(pivot)
+    angle = xp.arctan(pivot / norm)
+    return xp.sin(angle + xp.arcsin(slope * xp.cos(angle)))
 
 
 _FAMILIES = {
@@ -68,8 +70,8 @@ _FAMILIES = {
     "basu": Family(
         cdf=lambda x, *shape: special.ndtr(_basu_pivot(x, *shape)),
         sf=lambda x, *shape: special.ndtr(-_basu_pivot(x, *shape)),
-        ppf=lambda q, *shape: _basu_root(special.ndtri(q), *shape),
-        isf=lambda q, *shape: _basu_root(-special.ndtri(q), *shape),
+        ppf=lambda q, *shape: solve_basu(special.ndtri(q), *shape),
+        isf=lambda q, *shape: solve_basu(-special.ndtri(q), *shape),
     ),
     "point": Family(
         cdf=lambda x: np.heaviside(x, 1.0),
