@@ -17,7 +17,7 @@ from numpyro_fiducial.distributions.logspace import (
     log_or_minus_inf,
     swap_where,
 )
-from numpyro_fiducial.distributions.standard import Map, Step
+from numpyro_fiducial.distributions.standard import Map, Step, is_constant
 from numpyro_fiducial.roots import solve_increasing
 
 TailFunction = Callable[[Array], Tails]
@@ -95,9 +95,16 @@ def symmetric(log_upper: Map, upper_quantile: Map) -> Curve:
 
 
 def solved(
-    tails: TailFunction, start: Map = jnp.zeros_like, to_support: Map | None = None
+    tails: TailFunction,
+    start: Map = jnp.zeros_like,
+    to_support: Map | None = None,
+    *,
+    unitless: bool = True,
 ) -> Curve:
-    """Complete a law by root finding, over the line or its increasing image `to_support`."""
+    """Complete a law by root finding, over the line or its increasing image `to_support`.
+
+    A `unitless` line, such as a logarithm, lets the search stop at a fixed, small step.
+    """
 
     def quantile(w: Array) -> Array:
         def excess(point: Array) -> Array:
@@ -107,7 +114,8 @@ def solved(
         target = jnp.where(jnp.isfinite(w), w, 0.0)
         guess = jax.lax.stop_gradient(start(target))
         guess = jnp.broadcast_to(guess, jax.eval_shape(excess, guess).shape)
-        root = jnp.where(jnp.isfinite(w), solve_increasing(excess, guess), w)
+        atol = float(jnp.finfo(w.dtype).eps) ** 0.7 if unitless else 0.0
+        root = jnp.where(jnp.isfinite(w), solve_increasing(excess, guess, atol=atol), w)
         return to_support(root) if to_support else root
 
     return Curve(tails, quantile)
@@ -115,16 +123,23 @@ def solved(
 
 def truncated(curve: Curve, log_density: Map | None, low: Any, high: Any) -> Curve:
     """Condition a law on lying between two ends, which may be infinite."""
-    low, high = as_real(low), as_real(high)
-    at_low, at_high = curve.tails(low), curve.tails(high)
-    log_total = _log_mass(low, at_low, high, at_high, log_density)
+    # An end that is known to be open costs nothing to compile.
+    open_below, open_above = is_constant(low, -math.inf), is_constant(high, math.inf)
+    never, always = as_real(-math.inf), as_real(0.0)
+    at_low = (never, always) if open_below else curve.tails(as_real(low))
+    at_high = (always, never) if open_above else curve.tails(as_real(high))
+
+    def log_below(x: Any, at_x: Tails) -> Array:
+        return at_x[0] if open_below else _log_mass(low, at_low, x, at_x, log_density)
+
+    def log_above(x: Any, at_x: Tails) -> Array:
+        return at_x[1] if open_above else _log_mass(x, at_x, high, at_high, log_density)
+
+    log_total = at_low[1] if open_above else log_below(high, at_high)
 
     def tails(x: Array) -> Tails:
         at_x = curve.tails(x)
-        return from_smaller(
-            _log_mass(low, at_low, x, at_x, log_density) - log_total,
-            _log_mass(x, at_x, high, at_high, log_density) - log_total,
-        )
+        return from_smaller(log_below(x, at_x) - log_total, log_above(x, at_x) - log_total)
 
     def quantile(w: Array) -> Array:
         log_cdf = log_add(at_low[0], log_total + jax.nn.log_sigmoid(w))

@@ -23,6 +23,7 @@ def bend(w: Array, shape: ArrayLike) -> Array:
 
 def unbend(z: Array, shape: ArrayLike) -> Array:
     """Invert `bend`; beyond its range the result is infinite."""
+    shape = as_real(shape)
     outside = jnp.isinf(z) | (shape * z <= -1)
     inner = jnp.where(outside, 0.0, z)
     end = jnp.where(z > 0, jnp.inf, -jnp.inf)

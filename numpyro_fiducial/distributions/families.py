@@ -123,7 +123,7 @@ def _log_gamma(law: Any) -> Curve:
 def _beta(law: Any) -> Curve:
     a, b = as_real(law.concentration1), as_real(law.concentration0)
     log_odds = solved(
-        within(lambda s: beta_tails(a, b, log_sigmoid(s), log_sigmoid(-s))),
+        within(lambda s: beta_tails(a, b, s)),
         lambda w: jnp.log(a / b) + _DEVIATIONS_PER_LOGIT * w * jnp.sqrt(1 / a + 1 / b),
     )
     return mapped(log_odds, SIGMOID._replace(forward=sigmoid))
@@ -196,12 +196,8 @@ def _dagum(law: Any) -> Curve:
 
 
 def _gompertz(law: Any) -> Curve:
-    log_hazard = Step(
-        lambda w: -w - jnp.log(law.concentration),
-        lambda x: -x - jnp.log(law.concentration),
-        sign=-1.0,
-    )
-    return mapped(GUMBEL, log_hazard, _SOFTPLUS)
+    shift = jnp.log(as_real(law.concentration))
+    return mapped(GUMBEL, NEGATE, Step(lambda w: w - shift, lambda x: x + shift), _SOFTPLUS)
 
 
 def _power_law(law: Any) -> Curve:
@@ -227,7 +223,7 @@ def _polya_gamma(law: Any) -> Curve:
     terms = np.arange(law.num_log_prob_terms)
 
     def tails(x: Array) -> Tails:
-        log_terms = _normal_upper((terms + 0.5) / jnp.sqrt(x)[..., None])
+        log_terms = _normal_upper(jax.lax.rsqrt(x)[..., None] * (terms + 0.5))
         log_cdf = log_weighted_sum(log_terms, 4 * (-1.0) ** terms)
         return log_cdf, log_complement(log_cdf)
 
@@ -254,8 +250,8 @@ def _von_mises(law: Any) -> Curve:
         near, far = swap_where(sides < 0, angle_from_mode(start), angle_from_mode(end))
         # Stop where the density has become negligible, so that the nodes resolve a sharp peak.
         level = jnp.sin(near / 2) ** 2 - NEGLIGIBLE / (2 * kappa)
-        reach = jax.lax.stop_gradient(2 * jnp.arcsin(jnp.sqrt(jax.lax.stop_gradient(level))))
-        width = jnp.where(far > reach, reach, far) - near
+        reach = 2 * jnp.arcsin(jnp.sqrt(jnp.minimum(jax.lax.stop_gradient(level), 1.0)))
+        width = jnp.where((level < 1) & (far > reach), reach, far) - near
         angles = near[..., None] + width[..., None] * (nodes + 1) / 2
         log_terms = -2 * kappa[..., None] * jnp.sin(angles / 2) ** 2
         # An empty half turn is kept only where it touches the interval.

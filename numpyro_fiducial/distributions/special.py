@@ -28,19 +28,49 @@ MAX_TERMS = 12_000
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 
 
+def _differentiated_forwards(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let reverse mode pass an elementwise loop of unknown length, by its partial derivatives."""
+
+    def rule(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+
+        def with_partials(*arguments: Array) -> tuple[Any, Any]:
+            def along(direction: Array) -> tuple[Any, Any]:
+                def moved(*values: Array) -> Any:
+                    new = dict(zip(moving, values, strict=True))
+                    return function(*(new.get(i, old) for i, old in enumerate(arguments)))
+
+                seeds = [jnp.full_like(arguments[i], direction[k]) for k, i in enumerate(moving)]
+                return jax.jvp(moved, [arguments[i] for i in moving], seeds)
+
+            return jax.vmap(along, out_axes=(None, 0))(jnp.eye(len(moving)))
+
+        value, partials = _differentiated_forwards(with_partials)(*primals)
+        return value, jax.tree.map(
+            lambda partial: sum(partial[k] * tangents[i] for k, i in enumerate(moving)), partials
+        )
+
+    wrapped = jax.custom_jvp(function)
+    wrapped.defjvp(rule, symbolic_zeros=True)
+    return wrapped
+
+
 @jax.jit
+@_differentiated_forwards
 def gamma_tails(a: Array, log_x: Array) -> Tails:
     """Return the log tails of Gamma(a, 1) at exp(log_x), for a finite `log_x`."""
     x = jnp.exp(jnp.minimum(log_x, math.log(jnp.finfo(log_x.dtype).max) - 1))
     log_factor = a * _log_ratio(x - a, a, log_x - jnp.log(a)) - (x - a)
     log_factor += (jnp.log(a) - LOG_2PI) / 2 - _stirling_error(a)
-    direct = log_factor - _log_gamma_fraction(*jnp.broadcast_arrays(a, x))
+    direct = log_factor - _log_gamma_fraction(a, x)
     return swap_where(x > a + 1, direct, log_complement(direct))
 
 
 @jax.jit
-def beta_tails(a: Array, b: Array, log_x: Array, log_y: Array) -> Tails:
-    """Return the log tails of Beta(a, b) at x, from finite logarithms of x and y = 1 - x."""
+@_differentiated_forwards
+def beta_tails(a: Array, b: Array, log_odds: Array) -> Tails:
+    """Return the log tails of Beta(a, b) at the x that has the given, finite log odds."""
+    log_x, log_y = jax.nn.log_sigmoid(log_odds), jax.nn.log_sigmoid(-log_odds)
     x, y, total = jnp.exp(log_x), jnp.exp(log_y), a + b
     gap = a * y - b * x
     log_factor = a * _log_ratio(-gap, a, log_x + jnp.log(total / a))
@@ -53,6 +83,7 @@ def beta_tails(a: Array, b: Array, log_x: Array, log_y: Array) -> Tails:
 
 
 @jax.jit
+@_differentiated_forwards
 def student_tails(df: Array, t: Array) -> Tails:
     """Return the log tails of Student's law at a finite `t`."""
     a, z = df / 2, t / jnp.sqrt(df)
@@ -92,33 +123,6 @@ def _stirling_error(a: Array) -> Array:
     return inverse * polynomial(_STIRLING, inverse**2) + jnp.where(small, shift, 0.0)
 
 
-def _differentiated_forwards(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Let reverse mode pass an elementwise loop of unknown length, by its partial derivatives."""
-
-    def rule(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
-
-        def with_partials(*arguments: Array) -> tuple[Any, Any]:
-            def along(direction: Array) -> tuple[Any, Any]:
-                def moved(*values: Array) -> Any:
-                    new = dict(zip(moving, values, strict=True))
-                    return function(*(new.get(i, old) for i, old in enumerate(arguments)))
-
-                seeds = [jnp.full_like(arguments[0], weight) for weight in direction]
-                return jax.jvp(moved, [arguments[i] for i in moving], seeds)
-
-            return jax.vmap(along, out_axes=(None, 0))(jnp.eye(len(moving)))
-
-        value, partials = _differentiated_forwards(with_partials)(*primals)
-        return value, jax.tree.map(
-            lambda partial: sum(partial[k] * tangents[i] for k, i in enumerate(moving)), partials
-        )
-
-    wrapped = jax.custom_jvp(function)
-    wrapped.defjvp(rule, symbolic_zeros=True)
-    return wrapped
-
-
 def _log_fraction(
     level: Callable[[Array], tuple[Array, Array]], variance: Array, distance: Array
 ) -> Array:
@@ -152,7 +156,6 @@ def _beta_level(m: Array, a: Array, bx: Array, x: Array | float, gap: Array) -> 
     return denominator, numerator
 
 
-@_differentiated_forwards
 def _log_gamma_fraction(a: Array, x: Array) -> Array:
     upper = x > a + 1
     below = jnp.where(upper, 0.0, x)
@@ -167,16 +170,11 @@ def _log_gamma_fraction(a: Array, x: Array) -> Array:
     return _log_fraction(level, a, (x - a) / jnp.sqrt(a))
 
 
-@_differentiated_forwards
-def _log_beta_fraction(a: Array, b: Array, x: Array, gap: Array) -> Array:
-    variance = a / (a + b) * b
-    return _log_fraction(
-        lambda m: _beta_level(m, a, b * x, x, gap), variance, gap / jnp.sqrt(variance)
-    )
-
-
 def _nearer_beta_fraction(a: Array, b: Array, x: Array, y: Array) -> tuple[Array, Array]:
     """Return where the upper tail converges faster, and the log fraction of the faster tail."""
     upper = (b + 1) * x > (a + 1) * y
     (a, b), (x, y) = swap_where(upper, a, b), swap_where(upper, x, y)
-    return upper, _log_beta_fraction(a, b, x, a * y - b * x)
+    gap, variance = a * y - b * x, a / (a + b) * b
+    return upper, _log_fraction(
+        lambda m: _beta_level(m, a, b * x, x, gap), variance, gap / jnp.sqrt(variance)
+    )

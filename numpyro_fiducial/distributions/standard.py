@@ -53,9 +53,9 @@ class Reflected(Distribution):
     def support(self) -> constraints.Constraint:
         """The mirror image of the support, or the real line if the sign is not known to be -1."""
         low, high = bounds(self.base_dist.support)
-        if not _is_constant(self.sign, -1) or _is_constant(low, -math.inf):
+        if not is_constant(self.sign, -1) or is_constant(low, -math.inf):
             return constraints.real
-        if _is_constant(high, math.inf):
+        if is_constant(high, math.inf):
             return constraints.less_than(-low)
         return constraints.interval(-high, -low)
 
@@ -99,8 +99,8 @@ def split(law: Distribution) -> tuple[Distribution, Map]:
     if not all(step.plain for step in steps):
         standard, steps = law, []
     sign = math.prod(step.sign for step in steps)
-    if not _is_constant(sign, 1):
-        sign = -1.0 if _is_constant(sign, -1) else sign
+    if not is_constant(sign, 1):
+        sign = -1.0 if is_constant(sign, -1) else sign
         steps = [scaled(sign), *steps]
         standard = standard if type(standard) in _SYMMETRIC else Reflected(standard, sign)
 
@@ -157,7 +157,8 @@ def _correlated(loc: Any, scale_tril: Any) -> Step:
     return Step(lambda w: loc + jnp.einsum("...ij,...j->...i", scale_tril, w), None)
 
 
-def _is_constant(value: Any, constant: float) -> bool:
+def is_constant(value: Any, constant: float) -> bool:
+    """Tell whether a value is known, before any trace runs, to equal a constant throughout."""
     return not_jax_tracer(value) and bool(np.all(np.asarray(value) == constant))
 
 
@@ -186,10 +187,11 @@ def _transformed(law: Distribution) -> tuple[Distribution, list[Step]]:
             "NumPyro gives a wrong density when a transformed distribution is folded. "
             "Fold a plain family, or write a distribution with its own `cdf`."
         )
-    if isinstance(chain[0], transforms.AbsTransform):
+    curved = [type(part) for part in chain if type(part) is not transforms.AffineTransform]
+    if curved[:1] == [transforms.AbsTransform]:
         standard, steps = _folded(base)
         chain = chain[1:]
-    elif base.support is constraints.real and isinstance(chain[0], transforms.PowerTransform):
+    elif base.support is constraints.real and curved[:1] == [transforms.PowerTransform]:
         raise FiducialError(
             f"PowerTransform needs positive values, and {type(base).__name__} gives negative "
             "ones too. Fold or truncate it first."
@@ -201,7 +203,7 @@ def _transformed(law: Distribution) -> tuple[Distribution, list[Step]]:
 
 def _folded(base: Distribution) -> tuple[Distribution, list[Step]]:
     standard, _ = decompose(base)
-    if type(base) in _SYMMETRIC and _is_constant(base.loc, 0):
+    if type(base) in _SYMMETRIC and is_constant(base.loc, 0):
         return dist.FoldedDistribution(standard), [scaled(base.scale)]
     return dist.FoldedDistribution(base), []
 

@@ -16,7 +16,15 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.transforms import biject_to
 
-from numpyro_fiducial.distributions.curves import Curve, folded, mapped, solved, truncated, within
+from numpyro_fiducial.distributions.curves import (
+    Curve,
+    TailFunction,
+    folded,
+    mapped,
+    solved,
+    truncated,
+    within,
+)
 from numpyro_fiducial.distributions.families import CURVES
 from numpyro_fiducial.distributions.logspace import (
     Tails,
@@ -90,11 +98,15 @@ def _folded(law: Any) -> Curve:
 
 
 def _mixture(law: Any) -> Curve:
+    same = isinstance(law, dist.MixtureSameFamily)
+    components = [law.component_distribution] if same else law.component_distributions
+    curves = [_curve(component) for component in components]
+
     def tails(x: Array) -> Tails:
-        if isinstance(law, dist.MixtureSameFamily):
-            parts = list(_curve(law.component_distribution).tails(x[..., None]))
+        if same:
+            parts = list(curves[0].tails(x[..., None]))
         else:
-            pairs = [_curve(component).tails(x) for component in law.component_distributions]
+            pairs = [curve.tails(x) for curve in curves]
             parts = [
                 jnp.stack(jnp.broadcast_arrays(*side), -1) for side in zip(*pairs, strict=True)
             ]
@@ -103,12 +115,12 @@ def _mixture(law: Any) -> Curve:
         lower, upper = (jnp.where(weights > 0, part, -jnp.inf) for part in parts)
         return from_smaller(log_weighted_sum(lower, weights), log_weighted_sum(upper, weights))
 
-    return solved(tails, to_support=_onto_support(law))
+    return _solved_on_support(law, tails)
 
 
-def _onto_support(law: Distribution) -> Any:
-    support = law.support
-    return None if support is None or support.is_discrete else biject_to(support)
+def _solved_on_support(law: Distribution, tails: TailFunction) -> Curve:
+    to_support = None if law.support is None else biject_to(law.support)
+    return solved(tails, to_support=to_support, unitless=False)
 
 
 def _from_own_cdf(law: Distribution) -> Curve:
@@ -128,7 +140,7 @@ def _from_own_cdf(law: Distribution) -> Curve:
         cdf = law.cdf(x)
         return log_or_minus_inf(cdf), log_or_minus_inf(1 - cdf)
 
-    curve = solved(within(tails, *bounds(law.support)), to_support=_onto_support(law))
+    curve = _solved_on_support(law, within(tails, *bounds(law.support)))
     if _defines(law, "icdf"):
         return curve._replace(quantile=lambda w: law.icdf(jax.nn.sigmoid(w)))
     return curve
@@ -147,17 +159,15 @@ def _defines(law: Distribution, method: str) -> bool:
 def _binomial(law: Any, k: Array) -> Tails:
     if isinstance(law, dist.BinomialLogits | dist.BernoulliLogits):
         logits = as_real(law.logits)
-        log_p, log_q = jax.nn.log_sigmoid(logits), jax.nn.log_sigmoid(-logits)
     else:
         p = as_real(law.probs)
-        log_p = log_or_minus_inf(p)
-        log_q = jnp.where(p >= 1, -jnp.inf, jnp.log1p(-jnp.where(p >= 1, 0.0, p)))
+        logits = log_or_minus_inf(p) - log_or_minus_inf(1 - p)
     n = as_real(getattr(law, "total_count", 1))
-    never, always = jnp.isneginf(log_p), jnp.isneginf(log_q)
-    log_p, log_q = jnp.where(never, -1.0, log_p), jnp.where(always, -1.0, log_q)
+    never, always = jnp.isneginf(logits), jnp.isposinf(logits)
+    logits = jnp.where(never | always, 0.0, logits)
 
     def tails(k: Array) -> Tails:
-        return beta_tails(jnp.maximum(n - k, 1), jnp.maximum(k + 1, 1), log_q, log_p)
+        return beta_tails(jnp.maximum(n - k, 1), jnp.maximum(k + 1, 1), -logits)
 
     return _counts_between(tails, k, jnp.where(always, n, 0), jnp.where(never, 0, n))
 
@@ -170,7 +180,7 @@ def _poisson(law: Any, k: Array) -> Tails:
     )
 
 
-def _counts_between(tails: Callable[[Array], Tails], k: Array, least: Any, most: Any) -> Tails:
+def _counts_between(tails: TailFunction, k: Array, least: Any, most: Any) -> Tails:
     return within(tails, least - 0.5, most - 0.5)(k)
 
 
