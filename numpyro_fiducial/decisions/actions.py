@@ -11,7 +11,7 @@ import numpy as np
 from numpyro_fiducial import losses as named_losses
 from numpyro_fiducial.decisions.closed_forms import Choice, best_in_closed_form, risk_is_finite
 from numpyro_fiducial.decisions.display import Printable, digits
-from numpyro_fiducial.decisions.montecarlo import mcse_of_mean
+from numpyro_fiducial.decisions.montecarlo import mcse_of_mean, mean_and_mcse
 from numpyro_fiducial.decisions.objective import Objective
 from numpyro_fiducial.decisions.search import minimize_risk, nan_loss
 from numpyro_fiducial.decisions.tails import has_moment, mean_is_estimable
@@ -137,7 +137,8 @@ def decide(
 
 def _risk(values: np.ndarray, finite: bool) -> tuple[float, float]:
     if finite:
-        return float(values.mean()), mcse_of_mean(values)
+        mean, mcse = mean_and_mcse(values)
+        return float(mean), mcse
     return (np.inf if values.max() >= -values.min() else -np.inf), np.nan
 
 

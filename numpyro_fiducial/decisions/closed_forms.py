@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numpyro_fiducial.decisions.montecarlo import Sorted, mcse_of_mean
-from numpyro_fiducial.decisions.tails import expectation, has_moment, mean_is_estimable
+from numpyro_fiducial.decisions.montecarlo import Sorted, mean_and_mcse
+from numpyro_fiducial.decisions.tails import expectation, has_moment, mean_is_estimable, thinned
 from numpyro_fiducial.decisions.variables import Element
 from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.losses import Loss
@@ -31,13 +31,12 @@ def best_in_closed_form(element: Element, loss: Loss) -> Choice:
         action, error = _ACTIONS[loss.name](element, loss)
         if not risk_is_finite(element, loss):
             return Choice(action, error, np.inf, np.nan)
-        values = loss(element.draws, action)
-    return Choice(action, error, values.mean(), mcse_of_mean(values))
+        return Choice(action, error, *mean_and_mcse(element.draws, lambda x: loss(x, action)))
 
 
 def risk_is_finite(element: Element, loss: Loss) -> bool:
     """Whether the mean loss is finite; for a named loss, that is so of all actions or none."""
-    draws, (low, high) = element.draws, element.moments
+    draws, (low, high) = thinned(element.draws), element.moments
     if loss.name == "relative":
         return _one_signed(element) and has_moment(1 / draws, 2, -low)
     if loss.name == "log":
@@ -47,24 +46,19 @@ def risk_is_finite(element: Element, loss: Loss) -> bool:
     return has_moment(draws, 2 if loss.name == "squared" else 1, high)
 
 
-def _mean(element: Element, function: Callable[[Any], Any], declared: float) -> tuple[Any, Any]:
-    """The mean of `function`, and the draws of it that were averaged, if any; NaN if there is none.
+def _mean(element: Element, function: Callable[[Any], Any], declared: float) -> tuple[Any, float]:
+    """The mean of `function` and its Monte Carlo error; NaN if there is no mean.
 
     `declared` is the power at which the function's moments stop being finite, if known.
     """
     if declared <= 1:
-        return np.nan, None
+        return np.nan, np.nan
     if element.law is not None and np.isfinite(exact := expectation(element.law, function)):
-        return exact, None
-    values = function(element.draws)
+        return exact, 0.0
     # A mean that barely exists is still out of reach of an average of draws.
-    if (declared > 2 and np.isfinite(values).all()) or mean_is_estimable(values):
-        return values.mean(), values
-    return np.nan, None
-
-
-def _error(values: Any) -> float:
-    return 0.0 if values is None else mcse_of_mean(values)
+    if declared > 2 or mean_is_estimable(function(thinned(element.draws))):
+        return mean_and_mcse(element.draws, function)
+    return np.nan, np.nan
 
 
 def _refusal(element: Element, loss: Loss, cause: str) -> FiducialError:
@@ -77,16 +71,10 @@ def _too_heavy(what: str) -> str:
     return f"its tails are so heavy that {what} does not exist, or cannot be found from draws"
 
 
-def _support(element: Element) -> tuple[float, float]:
-    """The range of the law if it is known, and otherwise of the draws."""
-    if element.law is not None:
-        return element.law.ppf(0.0), element.law.isf(0.0)
-    return element.draws.min(), element.draws.max()
-
-
 def _one_signed(element: Element) -> bool:
-    low, high = _support(element)
-    return bool((low >= 0 or high <= 0) and element.draws.all())
+    if element.law is None:
+        return bool(element.draws.min() > 0 or element.draws.max() < 0)
+    return bool((element.law.ppf(0.0) >= 0 or element.law.isf(0.0) <= 0) and element.draws.all())
 
 
 def _power_of_log(element: Element) -> float:
@@ -100,7 +88,7 @@ def _has_exponential_moment(element: Element, rate: float) -> bool:
         # A power tail must point the harmless way, with the variable bounded on the other side.
         harmless = (rate * element.draws <= 0).all()
         if element.law is not None:
-            return bool(np.isfinite(_support(element)[int(rate > 0)]))
+            return bool(np.isfinite(element.law.isf(0.0) if rate > 0 else element.law.ppf(0.0)))
         return bool(harmless and not low >= -1)
     exponent = rate * element.draws
     if high != np.inf and not has_moment(np.maximum(exponent, np.median(exponent)), 3):
@@ -110,12 +98,10 @@ def _has_exponential_moment(element: Element, rate: float) -> bool:
 
 def _squared(element: Element, loss: Loss) -> tuple[Any, float]:
     center = 0.0 if element.law is None else element.law.ppf(0.5)
-    mean, values = _mean(element, lambda x: x - center if center else x, element.moments[1])
-    if np.isnan(mean):
+    mean, error = _mean(element, lambda x: x - center if center else x, element.moments[1])
+    if not np.isfinite(mean):
         raise _refusal(element, loss, _too_heavy("its mean"))
-    if values is not None and values.dtype.kind == "c":
-        return mean, np.hypot(_error(values.real), _error(values.imag))
-    return center + mean, _error(values)
+    return center + mean, error
 
 
 def _quantile(element: Element, loss: Loss) -> tuple[float, float]:
@@ -128,37 +114,36 @@ def _quantile(element: Element, loss: Loss) -> tuple[float, float]:
 def _relative(element: Element, loss: Loss) -> tuple[float, float]:
     if not _one_signed(element):
         raise _refusal(element, loss, "it can be zero or of either sign")
-    unit = element.law.ppf(0.5) if element.law else np.median(element.draws[:, :100])
+    unit = element.law.ppf(0.5) if element.law else np.median(thinned(element.draws))
     power = -element.moments[0]
-    first, inverses = _mean(element, lambda x: unit / x, power)
-    second, squares = _mean(element, lambda x: (unit / x) ** 2, power / 2)
-    if np.isnan(first + second):
+    first, error = _mean(element, lambda x: unit / x, power)
+    second, square_error = _mean(element, lambda x: (unit / x) ** 2, power / 2)
+    if not np.isfinite(first + second):
         raise _refusal(element, loss, _too_heavy("the mean of its inverse square"))
     ratio = first / second
-    influence = (0.0 if inverses is None else inverses) - (
-        0 if squares is None else ratio * squares
-    )
-    return unit * ratio, abs(unit) / second * _error(influence if np.ndim(influence) else None)
+    if error or square_error:
+        _, error = mean_and_mcse(element.draws, lambda x: unit / x - ratio * (unit / x) ** 2)
+    return unit * ratio, abs(unit) / second * error
 
 
 def _log(element: Element, loss: Loss) -> tuple[float, float]:
     if not _one_signed(element) or element.draws.flat[0] < 0:
         raise _refusal(element, loss, "it can be zero or negative")
-    mean, values = _mean(element, np.log, _power_of_log(element))
-    if np.isnan(mean):
+    mean, error = _mean(element, np.log, _power_of_log(element))
+    if not np.isfinite(mean):
         raise _refusal(element, loss, _too_heavy("the mean of its logarithm"))
-    return np.exp(mean), np.exp(mean) * _error(values)
+    return np.exp(mean), np.exp(mean) * error
 
 
 def _linex(element: Element, loss: Loss) -> tuple[float, float]:
     (a,) = loss.parameters
-    center = element.law.ppf(0.5) if element.law else np.median(element.draws)
-    mean, values = np.nan, None
+    center = element.law.ppf(0.5) if element.law else np.median(thinned(element.draws))
+    mean, error = np.nan, np.nan
     if _has_exponential_moment(element, -a):
-        mean, values = _mean(element, lambda x: np.expm1(-a * (x - center)), np.nan)
-    if np.isnan(mean):
+        mean, error = _mean(element, lambda x: np.expm1(-a * (x - center)), np.nan)
+    if not np.isfinite(mean):
         raise _refusal(element, loss, _too_heavy(f"the mean of exp({-a:g} * value)"))
-    return center - np.log1p(mean) / a, _error(values) / abs(a * (1 + mean))
+    return center - np.log1p(mean) / a, error / abs(a * (1 + mean))
 
 
 _ACTIONS = {

@@ -1,6 +1,8 @@
 """Estimates from draws of shape (chain, draw), with their Monte Carlo errors."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
@@ -11,22 +13,38 @@ from numpyro_fiducial.errors import FiducialError
 # With fewer draws beyond a limit, its true tail probability may be off severalfold.
 _LEAST_TAIL_DRAWS = 5
 _MAX_BLOCKS = 500
+_PIECE = 2**15
+
+
+def mean_and_mcse(
+    draws: np.ndarray, function: Callable[[np.ndarray], np.ndarray] = np.asarray
+) -> tuple[Any, float]:
+    """The mean of an elementwise function, and its error given the correlation along chains."""
+    chains, length = draws.shape
+    # Means of blocks keep the transform short. Pieces keep the function's arrays in the cache.
+    block = -(-length // _MAX_BLOCKS)
+    piece = block * max(1, _PIECE // (block * chains))
+    parts = []
+    for start in range(0, length, piece):
+        values = function(draws[:, start : start + piece])
+        parts.append(np.add.reduceat(values, np.arange(0, values.shape[1], block), axis=1))
+    sums = np.concatenate(parts, axis=1)
+    mean = sums.sum() / draws.size
+    if not np.isfinite(mean):
+        return mean, np.nan
+    deviations = sums[:, : length // block] / block - mean
+    errors = [_standard_error(part) for part in (deviations.real, deviations.imag)]
+    return mean, math.hypot(*errors)
 
 
 def mcse_of_mean(values: np.ndarray) -> float:
-    """The standard error of the mean, allowing for correlation along the chains."""
-    chains, length = values.shape
-    block = -(-length // _MAX_BLOCKS)
-    # Means of blocks have the same grand mean, and keep the transform short.
-    blocks = values[:, : length - length % block].reshape(chains, -1, block)
-    means = np.einsum("ijk->ij", blocks, dtype=float) / block
-    scale = np.abs(means).max()
-    if not np.isfinite(scale):
-        return np.inf
-    spread = (means / (scale or 1.0)).std()
-    if spread == 0:
-        return 0.0
-    return float(scale * spread / np.sqrt(_ess((means / scale - means[0, 0] / scale) / spread)))
+    """The Monte Carlo error of the mean."""
+    return mean_and_mcse(values)[1]
+
+
+def _standard_error(values: np.ndarray) -> float:
+    scale = np.ptp(values)
+    return float(scale and scale * (values / scale).std() / np.sqrt(_ess(values / scale)))
 
 
 def _ess(values: np.ndarray) -> float:

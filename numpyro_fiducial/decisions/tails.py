@@ -9,16 +9,21 @@ from numpyro_fiducial.distributions.laws import Law
 _LEAST_TAIL = 25
 
 
+def thinned(values: np.ndarray, size: int = 50_000) -> np.ndarray:
+    """At most `size` evenly spaced draws; the default is plenty to judge a tail by."""
+    return np.ascontiguousarray(values.ravel()[:: -(-values.size // size)])
+
+
 def pareto_k(values: np.ndarray) -> tuple[float, int]:
     """The Pareto shape k of the draws' tails, and how many draws it rests on.
 
     Moments below 1/k exist. Hill's estimator is precise for heavy tails but too high for light
     ones, where the moment estimator of Dekkers, Einmahl and de Haan is lower; this is their mean.
     """
-    flat = values.ravel()
-    if not np.isfinite(flat).all():
-        return np.inf, flat.size
-    sample = np.sort(flat[:: 1 + flat.size // 4000].real)
+    if not np.isfinite(values).all():
+        return np.inf, values.size
+    flat = thinned(values)
+    sample = np.sort(thinned(flat, 4000).real)
     low, center, high = sample[(np.array([0.02, 0.5, 0.98]) * (sample.size - 1)).astype(int)]
     # A lone tail, as of a scale, follows its power law from the other end, not from the median.
     if 0 < 2.5 * min(high - center, center - low) < max(high - center, center - low):
