@@ -1,0 +1,42 @@
+"""Bookkeeping that runs in NumPy on the host, where nothing compiles, and in JAX in a trace."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def namespace(*values: Any) -> Any:
+    """`jax.numpy` if any of the values is traced, and otherwise NumPy."""
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+    return jnp if traced else np
+
+
+def fetch(values: Any) -> Any:
+    """A kernel's results as NumPy arrays, unless they are traced."""
+    return jax.device_get(values) if namespace(values) is np else values
+
+
+def take(values: Any, index: Any) -> Any:
+    """Index the leading axis of every array."""
+    xp = namespace(values, index)
+    return jax.tree.map(lambda array: xp.asarray(array)[index], values)
+
+
+def next_key(key: Any, number: Any) -> Any:
+    """Raw key data for another stream; number 0 gives the key itself."""
+    xp = namespace(key, number)
+    return xp.asarray(key) ^ (xp.asarray(number, np.uint32) * np.uint32([0x9E3779B9, 0x85EBCA6B]))
+
+
+def in_pieces(function: Callable[..., Any], size: int, *inputs: Any) -> Any:
+    """Apply a kernel to pieces of one size, so that it compiles once for any number of draws."""
+    count = len(jax.tree.leaves(inputs)[0])
+    index = np.arange(-(-count // size) * size).reshape(-1, size) % count
+    if namespace(inputs) is jnp:
+        stacked = jax.lax.map(lambda piece: function(*piece), take(inputs, index))
+        return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], stacked)
+    pieces = [fetch(function(*take(inputs, piece))) for piece in index]
+    return jax.tree.map(lambda *parts: namespace(parts).concatenate(parts)[:count], *pieces)

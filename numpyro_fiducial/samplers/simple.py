@@ -1,0 +1,284 @@
+"""As many equations as unknowns: independent draws of the noise, each solved for the unknowns."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.distributions import constraints
+
+from ..equation.compiled import batched, kernel, repeat
+from ..equation.core import Data, Equation, Values
+from ..equation.noise import draw_pivots
+from ..equation.solve import residual
+from ..structure.record import Structure
+from .arrays import fetch, namespace, next_key, take
+from .draws import Draws, Status
+from .search import Problem, has_second_root, overshoots, piece_size, roots, roots_from
+
+NUM_CHECKED = 256
+MAX_ROUNDS = 400
+
+Solver = Callable[[Values, Values], Values]
+
+
+class _Solutions(NamedTuple):
+    """Draws of the noise with their unknowns. Those not `kept` have no solution."""
+
+    params: Values
+    pivots: Values
+    kept: Any
+    on_boundary: Any
+
+
+class _Tally(NamedTuple):
+    solutions: _Solutions
+    rounds: Any
+    num_kept: Any
+    missed_root: Any
+
+
+@np.errstate(all="ignore")
+def locate(equation: Equation, data: Data, guess: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A typical solution in z, and each coordinate's spread. Without any, the guess and ones."""
+    count = max(piece_size(equation), 32)
+    pivots = fetch(draw_pivots(equation, data, np.uint32([0, 0]), count, equation.noise_names))
+    problem = Problem(equation, data, guess, np.ones_like(guess))
+    z = roots_from(problem, pivots, np.tile(guess, (count, 1)))
+    if np.isfinite(z[:, 0]).mean() < 0.05:
+        scattered = roots_from(problem, pivots, _scatter(guess, data.y, count))
+        z = np.where(np.isnan(z), scattered, z)
+    if np.isnan(z).all():
+        return problem.centre, problem.unit
+    problem = _centred(problem, z)
+    # A search from afar, in the wrong units, is coarse and reaches only some of the draws.
+    z = roots_from(problem, pivots, np.tile(problem.centre, (count, 1)))
+    return (problem if np.isnan(z).all() else _centred(problem, z))[2:]
+
+
+def _scatter(guess: np.ndarray, y: np.ndarray, count: int) -> np.ndarray:
+    """Starts of many sizes: about the guess, and at values and log sizes that the data suggest."""
+    generator, shape = np.random.default_rng(0), (count, len(guess))
+    sizes = np.abs(np.concatenate([y, np.diff(y), [1.0]]))
+    sizes = sizes[sizes > 0]
+    hints = generator.choice(np.concatenate([y, 1 / sizes, np.log(sizes), -np.log(sizes)]), shape)
+    jumps = generator.normal(size=shape) * 10 ** generator.uniform(-1, 1.5, (count, 1))
+    hinted = generator.random(shape) < generator.random((count, 1))
+    return np.where(hinted, hints * (1 + 0.01 * generator.normal(size=shape)), guess + jumps)
+
+
+def _centred(problem: Problem, z: np.ndarray) -> Problem:
+    z = z[np.isfinite(z[:, 0])]
+    distance = np.abs(z - np.median(z, axis=0))
+    unit = 1.4826 * np.median(distance, axis=0)
+    unit = np.where(unit > 0, unit, problem.unit)
+    # The median itself may lie outside the equation's domain, or between two branches.
+    return problem._replace(centre=z[np.argmin((distance / unit).sum(axis=1))], unit=unit)
+
+
+@np.errstate(all="ignore")
+def draw(
+    structure: Structure,
+    data: Data,
+    key: Any,
+    count: int,
+    solve: Solver | None = None,
+    verify: bool = True,
+) -> Draws:
+    """`count` independent draws. Traceable in `data` and `key`.
+
+    With one unknown, a draw that overshoots the constraint goes on the boundary. Other draws
+    without a solution are replaced.
+
+    Parameters
+    ----------
+    solve
+        The user's solution, from `options.bind_solve`.
+    verify
+        Whether to check that `solve` solves the equation, and that no other solution exists.
+    """
+    equation, geometry = structure.equation, structure.geometry
+    problem = Problem(equation, data, geometry.centre, geometry.unit)
+    xp, size = namespace(data, key), max(count, NUM_CHECKED)
+
+    def attempt(rounds: Any) -> _Tally:
+        pivots = fetch(
+            draw_pivots(equation, data, next_key(key, rounds), size, equation.noise_names)
+        )
+        solutions, missed_root = _solve_all(problem, pivots, solve, verify)
+        return _Tally(solutions, rounds + 1, solutions.kept.sum(), missed_root)
+
+    def top_up(tally: _Tally) -> _Tally:
+        new = attempt(tally.rounds)
+        both = jax.tree.map(lambda *parts: xp.concatenate(parts), tally.solutions, new.solutions)
+        merged = take(both, xp.argsort(~both.kept, stable=True)[:size])
+        num_kept = tally.num_kept + new.num_kept
+        return _Tally(merged, new.rounds, num_kept, tally.missed_root | new.missed_root)
+
+    def running(tally: _Tally) -> Any:
+        hopeful = (tally.num_kept + 5) * MAX_ROUNDS > size * tally.rounds
+        return (tally.num_kept < size) & hopeful & ~tally.missed_root
+
+    if xp is np:
+        first = attempt(0)
+    else:
+        # Starting empty puts the solver into the trace once, not twice.
+        zero = 0 * (xp.asarray(key)[0] + xp.isnan(data.y[0])).astype(int)
+        shapes = jax.eval_shape(attempt, zero)
+        first = jax.tree.map(lambda s: xp.zeros(s.shape, s.dtype), shapes)._replace(rounds=zero)
+    tally = repeat(running, top_up, first)
+
+    status = _status(problem, tally, solve is not None, verify or solve is None)
+    params, pivots, _, on_boundary = take(tally.solutions, slice(count))
+    if equation.shaped_noise:
+        pivots = fetch(_standard_noise(equation, data, params, pivots))
+    unsolved_share = 1 - tally.num_kept / (size * tally.rounds)
+    return Draws(params, pivots, status, {"on_boundary": on_boundary}, unsolved_share)
+
+
+def _solve_all(
+    problem: Problem, pivots: Values, solve: Solver | None, verify: bool
+) -> tuple[_Solutions, Any]:
+    """Solve each draw, and tell whether one was left unsolved although it must have a root."""
+    equation, data = problem.equation, problem.data
+    if solve is None:
+        z = roots(problem, pivots)
+        params, solved = fetch(unknowns_at(equation, data, z)), z[:, 0] == z[:, 0]
+    else:
+        params, solved = fetch(_apply_solver(equation, data, solve, pivots))
+    xp = namespace(solved)
+    solutions = _Solutions(params, pivots, solved, xp.zeros_like(solved))
+    if xp is np and solved.all():
+        return solutions, np.False_
+    if equation.num_unknowns > 1:
+        if solve is None or not verify:
+            return solutions, xp.asarray(False)
+        dropped = take(solutions, xp.argsort(solved, stable=True)[:NUM_CHECKED])
+        z = roots_from(problem, dropped.pivots, xp.tile(problem.centre, (NUM_CHECKED, 1)))
+        return solutions, xp.any(~dropped.kept & xp.isfinite(z[:, 0]))
+    place, has_root = overshoots(problem, pivots)
+    on_boundary = ~solved & xp.isinf(place[:, 0])
+    params = jax.tree.map(
+        lambda inside, edge: xp.where(solved, inside.T, edge.T).T,
+        params,
+        fetch(unknowns_at(equation, data, place)),
+    )
+    return _Solutions(params, pivots, solved | on_boundary, on_boundary), (has_root & ~solved).any()
+
+
+@kernel
+def unknowns_at(equation: Equation, data: Data, z: Array) -> Values:
+    """The unknowns for many z. An infinite coordinate gives the boundary exactly."""
+
+    def one(z: Array) -> Values:
+        params = equation.unknowns(data, z)
+        for name, columns in equation.columns.items():
+            limit = _elementwise(equation.constraint(data, params, name))
+            # NumPyro's sigmoid stops just short of 0 and 1.
+            if hasattr(limit, "lower_bound") and hasattr(limit, "upper_bound"):
+                own = z[columns].reshape(equation.shape(name))
+                edge = jnp.where(own < 0, limit.lower_bound, limit.upper_bound)
+                params[name] = jnp.where(jnp.isinf(own), edge, params[name])
+        return params
+
+    return jax.vmap(one)(z)
+
+
+def _elementwise(limit: Any) -> Any:
+    return _elementwise(limit.base_constraint) if type(limit) is constraints.independent else limit
+
+
+def visible_noise(equation: Equation, data: Data, pivots: Values) -> Values:
+    """The noise as `solve=` gets it: each site's value, unless that depends on an unknown.
+
+    Then it is the standard value, or a uniform one if the standard law depends on the unknown.
+    """
+    program, shaped = equation.program, equation.shaped_noise
+    hidden = {*equation.unknown_names, *shaped}
+    plain = [name for name in pivots if hidden.isdisjoint(program.reads("noise", name))]
+    uniform = {name: jax.nn.sigmoid(pivots[name]) for name in shaped if name in pivots}
+    return pivots | program.read("noise", data.leaves, pivots, plain) | uniform
+
+
+@kernel
+def _apply_solver(
+    equation: Equation, data: Data, solve: Solver, pivots: Values
+) -> tuple[Values, Array]:
+    def one(pivots: Values) -> tuple[Values, Array]:
+        params = solve(visible_noise(equation, data, pivots), equation.unflatten(data.y))
+        valid = jnp.array(True)
+        for name, value in params.items():
+            valid &= jnp.isfinite(value).all()
+            if not jnp.iscomplexobj(value):
+                valid &= jnp.all(equation.constraint(data, params, name)(value))
+        return params, valid
+
+    return jax.vmap(one)(pivots)
+
+
+@kernel
+def _standard_noise(equation: Equation, data: Data, params: Values, pivots: Values) -> Values:
+    return jax.vmap(lambda *draw: equation.noise_from_pivots(data, *draw))(params, pivots)
+
+
+def _status(problem: Problem, tally: _Tally, users_solver: bool, verify: bool) -> Any:
+    equation, data = problem.equation, problem.data
+    solutions, xp = tally.solutions, namespace(tally)
+    solved = solutions.kept & ~solutions.on_boundary
+    wrong, several = tally.missed_root, xp.asarray(False)
+    if verify:
+        checked = take(solutions, _sample_with_extremes(solutions.params, solved))
+        z = fetch(_coordinates(equation, data, checked.params))
+        several = has_second_root(problem, checked.pivots, z) & solved.any()
+        if users_solver:
+            wrong |= solved.any() & fetch(
+                _misses(equation, data, checked.params, checked.pivots, z)
+            )
+    return xp.select(
+        [several, wrong, ~solutions.kept.all() | ~solved.any()],
+        [int(Status.NOT_UNIQUE), int(Status.NOT_REPRODUCED), int(Status.NO_SOLUTION)],
+        int(Status.OK),
+    )
+
+
+def _sample_with_extremes(params: Values, solved: Any) -> Any:
+    """Indices of solved draws: the first few, and those where an unknown is least or greatest."""
+    xp, extremes = namespace(params, solved), []
+    for value in params.values():
+        flat = value.real.reshape(len(solved), -1)[:, : NUM_CHECKED // 8]
+        extremes.append(xp.where(solved[:, None], flat, np.inf).argmin(axis=0))
+        extremes.append(xp.where(solved[:, None], flat, -np.inf).argmax(axis=0))
+    first = xp.argsort(~solved[: 64 * NUM_CHECKED], stable=True)[:NUM_CHECKED]
+    first = xp.where(solved[first], first, xp.argmax(solved))
+    return xp.concatenate([*extremes, first])[:NUM_CHECKED]
+
+
+@kernel
+def _coordinates(equation: Equation, data: Data, params: Values) -> Array:
+    return jax.vmap(lambda draw: equation.coordinates(data, draw))(params)
+
+
+@kernel
+def _misses(equation: Equation, data: Data, params: Values, pivots: Values, z: Array) -> Array:
+    """Whether a draw misses the data by more than rounding, or a millionth of the noise's effect."""
+    plain = dataclasses.replace(equation, relaxed=True)
+
+    def error(inputs: tuple[Values, Values, Values]) -> tuple[Array, Array, Array]:
+        params, own, other = inputs
+
+        def mismatch(point: Array, noise: Values) -> tuple[Array, Array]:
+            return residual(plain, data, plain.unknowns(data, point), noise, data.y)
+
+        point = plain.coordinates(data, params)
+        jacobian, size = jax.jacfwd(mismatch, has_aux=True)(point, own)
+        size += jnp.abs(jacobian) @ jnp.abs(point)
+        return jnp.abs(mismatch(point, own)[0]), size, jnp.abs(mismatch(point, other)[0])
+
+    others = jax.tree.map(lambda value: jnp.roll(value, 1, axis=0), pivots)
+    miss, size, effect = batched(error, (params, pivots, others), equation.num_rows**2)
+    tolerance = 1e-6 * jnp.nanmedian(effect, axis=0) + 1e3 * jnp.finfo(float).eps * size
+    # A draw that rounds onto its boundary cannot be put back into the equation.
+    return jnp.any(~(miss <= tolerance) & jnp.isfinite(z).all(axis=1, keepdims=True))
