@@ -1,0 +1,231 @@
+"""Make the draws that the order test compares: by the group's law, or by solving the equation."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..equation.compiled import MAX_BATCH_ELEMENTS, batched, kernel, on_host
+from ..equation.core import Data, Equation, Values
+from ..equation.inverse import carried_noise, closed_form, invert
+from ..equation.noise import draw_pivots
+from ..equation.solve import solve
+from .order import EPS, NUM_NOISE, Probes, full_coordinates, unknowns_at
+from .record import Structure
+
+KEY = np.uint32([0, 1])
+PIECE = 256
+
+# The true values tried: whether each is near the fit or near z = 0, and the log of the factor
+# that widens it. Wide ones reach a fold far from the fit, whatever the data's units.
+_AT_FIT = np.array([1, 1, 1, 1, 1, 1, 1, 1, 1, 0, 0, 0], bool)
+_WIDENING = np.array([0, 0, 2.5, 6, 12, 19, 27, -5, -13, 0, 0, 3])
+
+
+def make_probes(structure: Structure) -> list[Probes] | None:
+    """The probes that an exact variable must all pass; None if the group is truncated."""
+    geometry = structure.geometry
+    if structure.explicit_group:
+        return [_by_group_law(geometry.centre, geometry.unit, geometry.funnel)]
+    return _by_solving(structure)
+
+
+@functools.lru_cache(maxsize=8)
+def _deviates(size: int) -> tuple[np.ndarray, ...]:
+    generator, count = np.random.default_rng(0), NUM_NOISE if size <= 100 else 16
+    shape = (len(_WIDENING), count, size)
+    decades = (
+        generator.uniform(-1, 1, shape) * np.resize([1.0, 0.3, 1.5], len(_WIDENING))[:, None, None]
+    )
+    return generator.normal(size=shape), decades, *generator.normal(size=(2, len(_WIDENING), size))
+
+
+@np.errstate(all="ignore")
+def _by_group_law(centre: np.ndarray, unit: np.ndarray, funnel: np.ndarray) -> Probes:
+    """θ ∘ gᵢ ∘ gⱼ⁻¹, where z ∘ h = z + exp(funnel @ (z - centre)) * h."""
+    normal, decades, offset, scatter = _deviates(len(centre))
+    is_scale, is_governed = funnel.any(axis=0), funnel.any(axis=1)
+    strongest = funnel[np.abs(funnel).argmax(axis=0), np.arange(len(centre))]
+    per_log_width = np.divide(1, strongest, out=np.zeros_like(centre), where=is_scale)
+    away = np.arange(len(_WIDENING))[:, None] > 0
+    widening = _WIDENING[:, None] + away * scatter
+
+    def widths(z: np.ndarray) -> np.ndarray:
+        return np.exp((z - centre) @ funnel.T)
+
+    truth = np.where(_AT_FIT[:, None], centre, 0.0) + per_log_width * widening
+    # A coordinate that no scale governs reaches far by longer steps instead.
+    reach = np.where(is_governed, unit, unit * np.exp(widening))
+    reach[-2:] = np.where(is_governed, unit, np.exp(widening[-2:]))
+    truth += np.where(is_scale, 0.0, away * offset * reach * widths(truth))
+    steps = normal * np.where(
+        is_scale, per_log_width * 10 ** (decades / 2 - 0.2), reach[:, None] * 10**decades
+    )
+    forward = truth[:, None] + widths(truth)[:, None] * steps
+    backward = -steps / np.exp(steps @ funnel.T)
+    points = forward[:, :, None] + widths(forward)[:, :, None] * backward[:, None]
+    return _probes(points, truth, 1e-13 * np.where(is_scale, 1.0, reach * widths(truth)))
+
+
+def _probes(points: np.ndarray, truth: np.ndarray, error: np.ndarray) -> Probes:
+    diagonal = np.arange(points.shape[1])
+    points[:, diagonal, diagonal] = truth[:, None]
+    return Probes(points, error + 4 * EPS * np.abs(truth))
+
+
+@np.errstate(all="ignore")
+def _by_solving(structure: Structure) -> list[Probes] | None:
+    equation, data = structure.equation, Data(structure.data.leaves, structure.data.y)
+    centre, unit = structure.geometry.centre, structure.geometry.unit
+    size, generator = len(centre), np.random.default_rng(0)
+    work = equation.num_rows * size
+    count = 8 if work > 5000 else 16 if size == 1 or work > 200 else 24
+
+    # A stride is an e-fold of a scale, or of the odds of a correlation.
+    stride = np.where(equation.constrained, 1.0, np.clip(1.0, unit, 100 * unit))
+    pivots = _orbit(structure, data, count, np.where(equation.constrained, 1.0, unit))
+    if pivots is None:
+        return None
+    has_edge, is_shift = _explore(structure, data, {name: u[0] for name, u in pivots.items()})
+    if has_edge:
+        return None
+
+    near = [centre, *(centre + unit * generator.uniform(-1.5, 1.5, (2, size)))]
+    origin = np.where(is_shift, 0.0, generator.uniform(-0.3, 0.3, size))
+    far = [centre + ~is_shift * stride * length for length in (5, 13, -6)] if size > 1 else []
+    truth = np.array([*near, origin, *far])
+    anchor, first, second = np.indices((len(truth), count, count)).reshape(3, -1)
+    y = on_host(_generate(equation, data, truth, pivots))
+    z = _roots(structure, data, pivots, y, truth[anchor], anchor * count + first, second)
+    z = z.reshape(len(truth), count, count, size)
+    # Far away the solver may fail where a solution exists; `_explore` answers for those parts.
+    unsolved = np.isnan(z[..., 0]).mean(axis=(1, 2))
+    if unsolved[: len(near)].max() > 0.01 or unsolved[len(near)] > 0.2:
+        return None
+    distance = np.nan_to_num(np.abs(z - truth[:, None, None]), nan=np.inf)
+    found = [_probes(z, truth, 1e-10 * np.median(distance, axis=(1, 2)))]
+
+    # Noise of ordinary size meets no fold far away along a shift, so those are tried apart.
+    if (shifts := is_shift | (size == 1)).any():
+        along = _by_group_law(centre[shifts], unit[shifts], np.zeros((shifts.sum(),) * 2))
+        points = np.tile(centre, (*along.points.shape[:3], 1))
+        nudges = np.tile(4 * EPS * np.abs(centre), (len(points), 1))
+        points[..., shifts], nudges[:, shifts] = along
+        found.append(Probes(points, nudges))
+    return found
+
+
+def _orbit(structure: Structure, data: Data, count: int, step: np.ndarray) -> Values | None:
+    """`count` well spread values of the pivots, each of which has a solution at the data."""
+    equation, centre = structure.equation, structure.geometry.centre
+    generator = np.random.default_rng(1)
+    has_inverse = closed_form(equation) is not None or equation.blocks is not None
+    if structure.group and has_inverse and not carried_noise(equation):
+        shape = (2 * count, len(centre))
+        steps = generator.choice([-1, 1], shape) * 10 ** generator.uniform(-1, 0.4, shape)
+        pivots = on_host(_invert(equation, data, centre + step * steps))
+        finite = [np.isfinite(u).reshape(len(u), -1).all(axis=1) for u in pivots.values()]
+        chosen = np.flatnonzero(np.all(finite, axis=0))
+    else:
+        pivots = on_host(draw_pivots(equation, data, KEY, 8 * count, equation.noise_names))
+        index, start = np.arange(8 * count), np.tile(centre, (8 * count, 1))
+        z = _roots(structure, data, pivots, data.y[None], start, 0 * index, index)
+        chosen = np.flatnonzero(~np.isnan(z[:, 0]))
+    if len(chosen) < count:
+        return None
+    return {name: value[chosen[:count]] for name, value in pivots.items()}
+
+
+def _roots(
+    structure: Structure,
+    data: Data,
+    pivots: Values,
+    y: np.ndarray,
+    start: np.ndarray,
+    which_y: np.ndarray,
+    which_pivots: np.ndarray,
+) -> np.ndarray:
+    """The solution from each start, or NaN. Pieces of one size share a compiled solver."""
+    equation = structure.equation
+    size = min(PIECE, max(8, MAX_BATCH_ELEMENTS // (equation.num_noise * len(structure.base))))
+    pieces = []
+    for index in np.resize(np.arange(len(start)), (-(-len(start) // size), size)):
+        noise = {name: value[which_pivots[index]] for name, value in pivots.items()}
+        pieces.append(
+            on_host(_solve(equation, data, structure.base, noise, y[which_y[index]], start[index]))
+        )
+    return np.concatenate(pieces)[: len(start)]
+
+
+@kernel
+def _solve(
+    equation: Equation, data: Data, rows: Array, pivots: Values, y: Array, start: Array
+) -> Array:
+    z, solved = jax.vmap(lambda *draw: solve(equation, data, *draw, rows))(pivots, y, start)
+    return jnp.where(solved[:, None], z, jnp.nan)
+
+
+@kernel
+def _generate(equation: Equation, data: Data, truth: Array, pivots: Values) -> Array:
+    def one(z: Array, pivots: Values) -> Array:
+        params = equation.unknowns(data, z)
+        return equation.generate(data, params, equation.noise_from_pivots(data, params, pivots))
+
+    y = jax.vmap(jax.vmap(one, (None, 0)), (0, None))(truth, pivots)
+    return y.reshape(-1, equation.num_rows)
+
+
+@kernel
+def _invert(equation: Equation, data: Data, points: Array) -> Values:
+    def one(z: Array) -> Values:
+        params = equation.unknowns(data, z)
+        return equation.pivots_from_noise(data, params, invert(equation, data, params, {}).noise)
+
+    return jax.vmap(one)(points)
+
+
+def _explore(structure: Structure, data: Data, pivots: Values) -> tuple[bool, np.ndarray]:
+    """Whether the unknowns run into an edge, and which coordinates only shift the data.
+
+    In a whole group a coordinate keeps moving the noise however far it goes. Where that motion
+    dies away, as it does in `exp(a) + u` for falling a, some noise has no solution.
+    """
+    centre, unit = structure.geometry.centre, structure.geometry.unit
+    size = len(centre)
+    lengths = np.stack(
+        [0 * unit + 12, 12 * unit, 14 + np.abs(centre), 0 * unit + 25, 1e6 * unit], axis=1
+    )
+    lengths = np.column_stack([0 * unit, lengths, -lengths])
+    axes = np.repeat(np.eye(size), lengths.shape[1], axis=0)
+    points = centre + axes * lengths.reshape(-1, 1)
+    valid = unknowns_at(structure, full_coordinates(structure, points))[1]
+    speeds = on_host(_speeds(structure.equation, data, points, axes, pivots))
+    speeds = np.where(valid & (speeds > 0), speeds, np.nan).reshape(size, -1)
+    ratios = speeds / speeds[:, :1]
+    return bool((ratios < 1e-3).any()), (np.abs(ratios - 1) < 1e-3).all(axis=1)
+
+
+@kernel
+def _speeds(equation: Equation, data: Data, points: Array, axes: Array, pivots: Values) -> Array:
+    """How fast a step along each axis moves the data, in units of the noise's effect on them."""
+    generator = np.random.default_rng(0)
+    real = [name for name, u in pivots.items() if jnp.issubdtype(u.dtype, jnp.floating)]
+    shake = {name: generator.uniform(1, 2, pivots[name].shape) for name in real}
+
+    def one(inputs: tuple[Array, Array]) -> Array:
+        z, axis = inputs
+
+        def generate(z: Array, varied: Values) -> Array:
+            params = equation.unknowns(data, z)
+            noise = equation.noise_from_pivots(data, params, pivots | varied)
+            return equation.generate(data, params, noise)
+
+        varied = {name: pivots[name] for name in real}
+        _, linear = jax.linearize(generate, z, varied)
+        motion = linear(axis, jax.tree.map(jnp.zeros_like, varied))
+        ratio = jnp.abs(motion / linear(jnp.zeros_like(z), shake))
+        return jnp.where(jnp.isfinite(ratio), ratio, 0.0).max()
+
+    return batched(one, (points, axes), equation.num_noise)
