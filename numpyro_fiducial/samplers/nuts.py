@@ -1,0 +1,286 @@
+"""NumPyro's NUTS, for many unknowns, for carried noise, and when independent proposals fail."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.infer.hmc import HMCState, hmc
+from numpyro.infer.util import ParamInfo
+
+from ..equation.compiled import batched, kernel, on_host, repeat
+from ..equation.core import Data, Equation, Values, located
+from ..equation.density import Jacobian, log_jacobian, log_likelihood, site_scales
+from ..equation.inverse import invert
+from ..limits import MAX_RESULT_VALUES, check_limit
+from ..structure.fit import climb
+from ..structure.latent import Block, Effects, LatentStructure, carried_at, given_data
+from ..structure.record import Structure
+from .diagnostics import chains_pass
+from .draws import Draws, Status
+
+WARMUP = 300
+MAX_TREE_DEPTH = 9
+MAX_DENSE_MASS = 20
+# Each attempt adapts afresh from where the last one ended, with these settings.
+ACCEPTANCE = np.array([0.8, 0.9, 0.97, 0.99])
+THINNING = np.array([1, 2, 3, 6])
+MAX_DIVERGENT_SHARE = 0.002
+# Trajectories this long on average will not be cured by smaller steps.
+HOPELESS_STEPS = 300
+# The arithmetic in one segment, after which the host can hear Ctrl-C.
+SEGMENT_WORK = 2e7
+
+
+class Target(NamedTuple):
+    """A density and its coordinates: `z = centre + exp(funnel @ h) * h`, with `h = spread @ x`."""
+
+    data: Data
+    jacobian: Jacobian
+    centre: Any
+    spread: Any
+    funnel: Any
+    effects: Effects | None
+
+
+class Chains(NamedTuple):
+    """Each chain's state, its draws so far, and its totals since warm-up."""
+
+    state: HMCState
+    positions: Values
+    potential: Any
+    diverging: Any
+    divergences: Any
+    steps: Any
+
+
+class Attempt(NamedTuple):
+    number: Any
+    chains: Chains
+    draws: Draws
+    hopeless: Any
+
+
+def draw(
+    structure: Structure,
+    data: Data,
+    key: Any,
+    num_chains: int,
+    num_samples: int,
+    starts: Any = None,
+) -> Draws:
+    """Run chains until they pass their checks. Traceable in `data` and `key`.
+
+    `starts`, of shape (chain, p), are coordinates z to start from, if no noise is carried.
+    """
+    equation, target = structure.equation, _target(structure, data)
+    block = structure.block if isinstance(structure, LatentStructure) else Block()
+    size = equation.num_unknowns + (target.effects.size if target.effects else 0)
+    check_limit("drawn values", num_chains * num_samples * size, MAX_RESULT_VALUES)
+    width = equation.num_unknowns + block.dense * size
+    budget = max(1.0, SEGMENT_WORK / (num_chains * (equation.num_rows * width + 500)))
+
+    def attempt(last: Attempt) -> Attempt:
+        xp = jnp if isinstance(last.number, jax.core.Tracer) else np
+        acceptance, thinning = (xp.take(row, last.number) for row in (ACCEPTANCE, THINNING))
+
+        def advance(chains: Chains) -> Chains:
+            return _advance(equation, target, chains, acceptance, thinning, budget, block=block)
+
+        def running(chains: Chains) -> Any:
+            return on_host(chains.state.i).min() < WARMUP + thinning * num_samples
+
+        chains = repeat(running, advance, _restart(equation, last.chains))
+        draws, z = on_host(_collect(equation, target, chains, block=block))
+        positions, divergences, steps = on_host(
+            (chains.positions, chains.divergences, chains.steps)
+        )
+        transitions = num_chains * num_samples * thinning
+        mixed = chains_pass(xp.concatenate([z, positions["s"]], axis=-1))
+        mixed &= divergences.sum() <= MAX_DIVERGENT_SHARE * transitions
+        status = xp.where(mixed | (draws.status != Status.OK), draws.status, Status.POOR_MIXING)
+        hopeless = (last.number > 0) & (steps.sum() > HOPELESS_STEPS * transitions)
+        return Attempt(last.number + 1, chains, draws._replace(status=status), hopeless)
+
+    def failing(last: Attempt) -> Any:
+        again = (last.draws.status == Status.POOR_MIXING) & (last.number < len(THINNING))
+        return again & ~last.hopeless
+
+    chains = _start(equation, target, key, starts, block=block, shape=(num_chains, num_samples))
+    draws = Draws({}, {}, np.int64(Status.POOR_MIXING), {})
+    if isinstance(chains.steps, jax.core.Tracer):  # a traced loop needs its final shapes at once
+        blank = jax.eval_shape(lambda: _collect(equation, target, chains, block=block)[0])
+        draws = jax.tree.map(jnp.zeros_like, blank)._replace(status=draws.status)
+    return repeat(failing, attempt, Attempt(np.int64(0), chains, draws, np.False_)).draws
+
+
+def _target(structure: Structure, data: Data) -> Target:
+    equation, geometry, jacobian = structure.equation, structure.geometry, structure.jacobian
+    effects = structure.effects if isinstance(structure, LatentStructure) else None
+    centre, spread = geometry.centre, geometry.spread
+    if data is not structure.data:
+        objective = effects.objective if effects else structure.objective
+        fit = climb(equation, data, objective._replace(exact=np.False_), centre)
+        fit = fit if effects else climb(equation, data, objective, fit.z)
+        centre, spread = fit.z, fit.spread
+        if jacobian.row_scale is not None:
+            jacobian = jacobian._replace(row_scale=site_scales(equation, data))
+    return Target(data, jacobian, centre, spread, geometry.funnel, effects)
+
+
+def _locate(
+    equation: Equation, target: Target, block: Block, x: Values
+) -> tuple[Array, Values, Array]:
+    """z, the carried noise, and the log density that this noise and the coordinates add."""
+    if target.effects is None:
+        step = target.spread @ x["z"]
+        widening = target.funnel @ step
+        return target.centre + jnp.exp(widening) * step, {}, widening.sum()
+    locations, unit = np.array(block.locations, int), jnp.linalg.norm(target.spread, axis=1)
+    step = (unit * x["z"]).at[locations].set(0.0) if block.dense else target.spread @ x["z"]
+    v = jnp.concatenate([x["z"][locations], x["s"]])
+    point = given_data(equation, target.data, target.effects, block, target.centre + step, unit, v)
+    carried, density = carried_at(equation, target.data, target.effects, point.z, point.s)
+    return point.z, carried, density + point.log_volume
+
+
+@kernel
+def _potential(equation: Equation, target: Target, x: Values, *, block: Block) -> Array:
+    z, carried, density = _locate(equation, target, block, x)
+    terms, noise = log_likelihood(equation, target.data, equation.unknowns(target.data, z), carried)
+    return -(density + terms.sum() + log_jacobian(equation, target.data, target.jacobian, z, noise))
+
+
+def _sampler(potential: Any, info: ParamInfo, key: Array, acceptance: Any = 0.8) -> Any:
+    """A fresh state at `info`, and the transition, which NumPyro sets up along with it."""
+    initialize, transition = hmc(potential, algo="NUTS")
+    state = initialize(
+        info,
+        WARMUP,
+        step_size=0.3,
+        dense_mass=[("z",)] if info.z["z"].size <= MAX_DENSE_MASS else [],
+        target_accept_prob=acceptance,
+        trajectory_length=None,
+        max_tree_depth=MAX_TREE_DEPTH,
+        rng_key=key,
+    )
+    # Fixed types let one compilation serve the first segment and the later ones.
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), state), transition
+
+
+def _info(state: HMCState) -> ParamInfo:
+    return ParamInfo(state.z, state.potential_energy, state.z_grad)
+
+
+@kernel
+def _start(
+    equation: Equation, target: Target, key: Any, starts: Any, *, block: Block, shape: Any
+) -> Chains:
+    """Scatter the chains about the centre, as widely as the density allows."""
+    size, extra = len(target.centre), target.effects.size if target.effects else 0
+    first, second = jax.random.split(jax.random.wrap_key_data(key))
+    scatter = jax.random.normal(first, (shape[0], size + extra))
+    if starts is not None:
+        step = (starts - target.centre) * jnp.exp((target.centre - starts) @ target.funnel.T)
+        scatter = jnp.linalg.solve(target.spread, step.T).T
+
+    def one(inputs: tuple[Array, Array]) -> HMCState:
+        def shrink(last: tuple[Any, ParamInfo]) -> tuple[Any, ParamInfo]:
+            x = jax.tree.map(lambda part: part * 0.25 ** last[0], start)
+            evaluate = jax.value_and_grad(lambda x: _potential(equation, target, x, block=block))
+            return last[0] + 1, ParamInfo(x, *evaluate(x))
+
+        start = {"z": inputs[0][:size], "s": inputs[0][size:]}
+        _, info = jax.lax.while_loop(
+            lambda last: (last[0] < 30) & ~jnp.isfinite(last[1].potential_energy),
+            shrink,
+            (0, ParamInfo(start, jnp.asarray(np.float64(np.inf)), start)),
+        )
+        return _sampler(None, info, inputs[1])[0]
+
+    states = jax.lax.map(one, (scatter, jax.random.split(second, shape[0])))
+    positions = {"z": jnp.zeros((*shape, size)), "s": jnp.zeros((*shape, extra))}
+    zero = jnp.zeros(shape[0], int)
+    return Chains(states, positions, jnp.zeros(shape), jnp.zeros(shape, bool), zero, zero)
+
+
+@kernel
+def _restart(equation: Equation, chains: Chains) -> Chains:
+    """Begin warm-up again, from each chain's position, step size and mass matrix."""
+    adapt, zero = chains.state.adapt_state, jnp.zeros_like(chains.steps)
+    *averages, count, _ = adapt.ss_state
+    averaging = (*map(jnp.zeros_like, (*averages, count)), jnp.log(10 * adapt.step_size))
+    adapt = adapt._replace(ss_state=averaging, window_idx=zero)
+    state = chains.state._replace(i=zero, adapt_state=adapt)
+    return chains._replace(state=state, divergences=zero, steps=zero)
+
+
+@kernel
+def _advance(
+    equation: Equation,
+    target: Target,
+    chains: Chains,
+    acceptance: Array,
+    thinning: Array,
+    budget: Array,
+    *,
+    block: Block,
+) -> Chains:
+    """Continue each chain for about `budget` leapfrog steps."""
+
+    def potential(x: Values) -> Array:
+        return _potential(equation, target, x, block=block)
+
+    def one(chain: Chains) -> Chains:
+        transition = _sampler(potential, _info(chain.state), chain.state.rng_key, acceptance)[1]
+        last = WARMUP + thinning * len(chain.potential)
+
+        def step(carry: tuple[Any, Chains]) -> tuple[Any, Chains]:
+            spent, chain = carry
+            state = transition(chain.state)
+            # Later draws overwrite those of warm-up and those that are thinned out.
+            slot, kept = jnp.maximum(chain.state.i - WARMUP, 0) // thinning, state.i > WARMUP
+            return spent + state.num_steps, Chains(
+                state,
+                jax.tree.map(lambda drawn, x: drawn.at[slot].set(x), chain.positions, state.z),
+                chain.potential.at[slot].set(state.potential_energy),
+                chain.diverging.at[slot].set(state.diverging),
+                chain.divergences + (kept & state.diverging),
+                chain.steps + kept * state.num_steps,
+            )
+
+        def running(carry: tuple[Any, Chains]) -> Array:
+            return (carry[0] < budget) & (carry[1].state.i < last)
+
+        return jax.lax.while_loop(running, step, (0, chain))[1]
+
+    return jax.lax.map(one, chains)
+
+
+@kernel
+def _collect(
+    equation: Equation, target: Target, chains: Chains, *, block: Block
+) -> tuple[Draws, Array]:
+    """The draws, with a status for the faults that no further attempt would cure; and z."""
+    data = target.data
+
+    def one(x: Values) -> Any:
+        z, carried, _ = _locate(equation, target, block, x)
+        params = equation.unknowns(data, z)
+        # Noise that is as small as the rounding error of the data marks a perfect fit.
+        log_scale = -invert(equation, data, params, carried).log_slope
+        floor = jnp.log(30 * jnp.finfo(float).eps * jnp.abs(data.y))
+        return z, params, carried, (located(data) & (log_scale < floor)).any()
+
+    count = chains.potential.size
+    flat = jax.tree.map(lambda x: x.reshape(count, x.shape[-1]), chains.positions)
+    elements = data.y.size * (1 + block.dense * (len(block.locations) + flat["s"].shape[1]))
+    z, params, carried, collapsed = batched(one, flat, elements)
+    status = jnp.select(
+        [collapsed.mean() > 0.1, ~jnp.isfinite(chains.potential).all()],
+        [Status.IMPROPER, Status.IMPOSSIBLE],
+        Status.OK,
+    )
+    stats = {"lp": -chains.potential.ravel(), "diverging": chains.diverging.ravel()}
+    return Draws(params, carried, status, stats), z.reshape(*chains.potential.shape, -1)
