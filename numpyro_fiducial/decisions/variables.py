@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from numpyro_fiducial import results
-from numpyro_fiducial.decisions.corners import range_over_corners
+from numpyro_fiducial.corners import range_over_corners
 from numpyro_fiducial.decisions.vectorize import Vectorized, selection
 from numpyro_fiducial.distributions.laws import Law
 from numpyro_fiducial.errors import FiducialError

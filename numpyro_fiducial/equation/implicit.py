@@ -50,9 +50,7 @@ def is_elementwise(equation: Equation) -> bool:
 
 def num_elements(equation: Equation) -> int:
     """About how many numbers one call of `invert` holds, for `compiled.batched`."""
-    blocks = equation.blocks
-    coupled = isinstance(blocks, Blocks) and blocks.groups
-    return equation.num_rows * (_blocks(equation).num_stages if coupled else 1)
+    return equation.num_rows * (1 if equation.blocks is None else _blocks(equation).size)
 
 
 def _blocks(equation: Equation) -> Blocks:

@@ -38,6 +38,11 @@ class Blocks:
     stage: np.ndarray = field(compare=False)
     groups: tuple[np.ndarray, ...] = field(compare=False)
 
+    @property
+    def size(self) -> int:
+        """The largest block that is held as a matrix. A triangular system needs none."""
+        return self.num_stages if self.groups else 1
+
 
 def find_entries(product: Callable[[np.ndarray], np.ndarray], size: int) -> np.ndarray:
     """The rows and columns, stacked, of the nonzero entries of a square matrix J.

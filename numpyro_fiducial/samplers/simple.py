@@ -8,16 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.distributions import constraints
 
-from ..equation.compiled import batched, kernel, repeat
+from ..equation.arrays import namespace, next_key, take
+from ..equation.compiled import batched, kernel, on_host, repeat
 from ..equation.core import Data, Equation, Values
 from ..equation.noise import draw_pivots
+from ..equation.search import (
+    Search,
+    has_second_root,
+    overshoots,
+    roots,
+    roots_from,
+    unknowns_at,
+)
 from ..equation.solve import residual
 from ..structure.record import Structure
-from .arrays import fetch, namespace, next_key, take
 from .draws import Draws, Status
-from .search import Problem, has_second_root, overshoots, piece_size, roots, roots_from
 
 NUM_CHECKED = 256
 MAX_ROUNDS = 400
@@ -42,44 +48,6 @@ class _Tally(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def locate(equation: Equation, data: Data, guess: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A typical solution in z, and each coordinate's spread. Without any, the guess and ones."""
-    count = max(piece_size(equation), 32)
-    pivots = fetch(draw_pivots(equation, data, np.uint32([0, 0]), count, equation.noise_names))
-    problem = Problem(equation, data, guess, np.ones_like(guess))
-    z = roots_from(problem, pivots, np.tile(guess, (count, 1)))
-    if np.isfinite(z[:, 0]).mean() < 0.05:
-        scattered = roots_from(problem, pivots, _scatter(guess, data.y, count))
-        z = np.where(np.isnan(z), scattered, z)
-    if np.isnan(z).all():
-        return problem.centre, problem.unit
-    problem = _centred(problem, z)
-    # A search from afar, in the wrong units, is coarse and reaches only some of the draws.
-    z = roots_from(problem, pivots, np.tile(problem.centre, (count, 1)))
-    return (problem if np.isnan(z).all() else _centred(problem, z))[2:]
-
-
-def _scatter(guess: np.ndarray, y: np.ndarray, count: int) -> np.ndarray:
-    """Starts of many sizes: about the guess, and at values and log sizes that the data suggest."""
-    generator, shape = np.random.default_rng(0), (count, len(guess))
-    sizes = np.abs(np.concatenate([y, np.diff(y), [1.0]]))
-    sizes = sizes[sizes > 0]
-    hints = generator.choice(np.concatenate([y, 1 / sizes, np.log(sizes), -np.log(sizes)]), shape)
-    jumps = generator.normal(size=shape) * 10 ** generator.uniform(-1, 1.5, (count, 1))
-    hinted = generator.random(shape) < generator.random((count, 1))
-    return np.where(hinted, hints * (1 + 0.01 * generator.normal(size=shape)), guess + jumps)
-
-
-def _centred(problem: Problem, z: np.ndarray) -> Problem:
-    z = z[np.isfinite(z[:, 0])]
-    distance = np.abs(z - np.median(z, axis=0))
-    unit = 1.4826 * np.median(distance, axis=0)
-    unit = np.where(unit > 0, unit, problem.unit)
-    # The median itself may lie outside the equation's domain, or between two branches.
-    return problem._replace(centre=z[np.argmin((distance / unit).sum(axis=1))], unit=unit)
-
-
-@np.errstate(all="ignore")
 def draw(
     structure: Structure,
     data: Data,
@@ -101,14 +69,14 @@ def draw(
         Whether to check that `solve` solves the equation, and that no other solution exists.
     """
     equation, geometry = structure.equation, structure.geometry
-    problem = Problem(equation, data, geometry.centre, geometry.unit)
+    search = Search(equation, data, geometry.centre, geometry.unit)
     xp, size = namespace(data, key), max(count, NUM_CHECKED)
 
     def attempt(rounds: Any) -> _Tally:
-        pivots = fetch(
+        pivots = on_host(
             draw_pivots(equation, data, next_key(key, rounds), size, equation.noise_names)
         )
-        solutions, missed_root = _solve_all(problem, pivots, solve, verify)
+        solutions, missed_root = _solve_all(search, pivots, solve, verify)
         return _Tally(solutions, rounds + 1, solutions.kept.sum(), missed_root)
 
     def top_up(tally: _Tally) -> _Tally:
@@ -131,24 +99,24 @@ def draw(
         first = jax.tree.map(lambda s: xp.zeros(s.shape, s.dtype), shapes)._replace(rounds=zero)
     tally = repeat(running, top_up, first)
 
-    status = _status(problem, tally, solve is not None, verify or solve is None)
+    status = _status(search, tally, solve is not None, verify or solve is None)
     params, pivots, _, on_boundary = take(tally.solutions, slice(count))
     if equation.shaped_noise:
-        pivots = fetch(_standard_noise(equation, data, params, pivots))
+        pivots = on_host(_standard_noise(equation, data, params, pivots))
     unsolved_share = 1 - tally.num_kept / (size * tally.rounds)
     return Draws(params, pivots, status, {"on_boundary": on_boundary}, unsolved_share)
 
 
 def _solve_all(
-    problem: Problem, pivots: Values, solve: Solver | None, verify: bool
+    search: Search, pivots: Values, solve: Solver | None, verify: bool
 ) -> tuple[_Solutions, Any]:
     """Solve each draw, and tell whether one was left unsolved although it must have a root."""
-    equation, data = problem.equation, problem.data
+    equation, data = search.equation, search.data
     if solve is None:
-        z = roots(problem, pivots)
-        params, solved = fetch(unknowns_at(equation, data, z)), z[:, 0] == z[:, 0]
+        z = roots(search, pivots)
+        params, solved = on_host(unknowns_at(equation, data, z)), z[:, 0] == z[:, 0]
     else:
-        params, solved = fetch(_apply_solver(equation, data, solve, pivots))
+        params, solved = on_host(_apply_solver(equation, data, solve, pivots))
     xp = namespace(solved)
     solutions = _Solutions(params, pivots, solved, xp.zeros_like(solved))
     if xp is np and solved.all():
@@ -157,41 +125,19 @@ def _solve_all(
         if solve is None or not verify:
             return solutions, xp.asarray(False)
         dropped = take(solutions, xp.argsort(solved, stable=True)[:NUM_CHECKED])
-        z = roots_from(problem, dropped.pivots, xp.tile(problem.centre, (NUM_CHECKED, 1)))
+        z = roots_from(search, dropped.pivots, xp.tile(search.centre, (NUM_CHECKED, 1)))
         return solutions, xp.any(~dropped.kept & xp.isfinite(z[:, 0]))
-    place, has_root = overshoots(problem, pivots)
+    place, has_root = overshoots(search, pivots)
     on_boundary = ~solved & xp.isinf(place[:, 0])
     params = jax.tree.map(
         lambda inside, edge: xp.where(solved, inside.T, edge.T).T,
         params,
-        fetch(unknowns_at(equation, data, place)),
+        on_host(unknowns_at(equation, data, place)),
     )
     return _Solutions(params, pivots, solved | on_boundary, on_boundary), (has_root & ~solved).any()
 
 
-@kernel
-def unknowns_at(equation: Equation, data: Data, z: Array) -> Values:
-    """The unknowns for many z. An infinite coordinate gives the boundary exactly."""
-
-    def one(z: Array) -> Values:
-        params = equation.unknowns(data, z)
-        for name, columns in equation.columns.items():
-            limit = _elementwise(equation.constraint(data, params, name))
-            # NumPyro's sigmoid stops just short of 0 and 1.
-            if hasattr(limit, "lower_bound") and hasattr(limit, "upper_bound"):
-                own = z[columns].reshape(equation.shape(name))
-                edge = jnp.where(own < 0, limit.lower_bound, limit.upper_bound)
-                params[name] = jnp.where(jnp.isinf(own), edge, params[name])
-        return params
-
-    return jax.vmap(one)(z)
-
-
-def _elementwise(limit: Any) -> Any:
-    return _elementwise(limit.base_constraint) if type(limit) is constraints.independent else limit
-
-
-def visible_noise(equation: Equation, data: Data, pivots: Values) -> Values:
+def _visible_noise(equation: Equation, data: Data, pivots: Values) -> Values:
     """The noise as `solve=` gets it: each site's value, unless that depends on an unknown.
 
     Then it is the standard value, or a uniform one if the standard law depends on the unknown.
@@ -208,7 +154,7 @@ def _apply_solver(
     equation: Equation, data: Data, solve: Solver, pivots: Values
 ) -> tuple[Values, Array]:
     def one(pivots: Values) -> tuple[Values, Array]:
-        params = solve(visible_noise(equation, data, pivots), equation.unflatten(data.y))
+        params = solve(_visible_noise(equation, data, pivots), equation.unflatten(data.y))
         valid = jnp.array(True)
         for name, value in params.items():
             valid &= jnp.isfinite(value).all()
@@ -224,17 +170,17 @@ def _standard_noise(equation: Equation, data: Data, params: Values, pivots: Valu
     return jax.vmap(lambda *draw: equation.noise_from_pivots(data, *draw))(params, pivots)
 
 
-def _status(problem: Problem, tally: _Tally, users_solver: bool, verify: bool) -> Any:
-    equation, data = problem.equation, problem.data
+def _status(search: Search, tally: _Tally, users_solver: bool, verify: bool) -> Any:
+    equation, data = search.equation, search.data
     solutions, xp = tally.solutions, namespace(tally)
     solved = solutions.kept & ~solutions.on_boundary
     wrong, several = tally.missed_root, xp.asarray(False)
     if verify:
         checked = take(solutions, _sample_with_extremes(solutions.params, solved))
-        z = fetch(_coordinates(equation, data, checked.params))
-        several = has_second_root(problem, checked.pivots, z) & solved.any()
+        z = on_host(_coordinates(equation, data, checked.params))
+        several = has_second_root(search, checked.pivots, z) & solved.any()
         if users_solver:
-            wrong |= solved.any() & fetch(
+            wrong |= solved.any() & on_host(
                 _misses(equation, data, checked.params, checked.pivots, z)
             )
     return xp.select(
@@ -263,7 +209,7 @@ def _coordinates(equation: Equation, data: Data, params: Values) -> Array:
 
 @kernel
 def _misses(equation: Equation, data: Data, params: Values, pivots: Values, z: Array) -> Array:
-    """Whether a draw misses the data by more than rounding, or a millionth of the noise's effect."""
+    """Whether a draw misses the data by more than rounding and a millionth of the noise."""
     plain = dataclasses.replace(equation, relaxed=True)
 
     def error(inputs: tuple[Values, Values, Values]) -> tuple[Array, Array, Array]:

@@ -7,16 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .compiled import on_host
+
 
 def namespace(*values: Any) -> Any:
     """`jax.numpy` if any of the values is traced, and otherwise NumPy."""
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
     return jnp if traced else np
-
-
-def fetch(values: Any) -> Any:
-    """A kernel's results as NumPy arrays, unless they are traced."""
-    return jax.device_get(values) if namespace(values) is np else values
 
 
 def take(values: Any, index: Any) -> Any:
@@ -38,5 +35,5 @@ def in_pieces(function: Callable[..., Any], size: int, *inputs: Any) -> Any:
     if namespace(inputs) is jnp:
         stacked = jax.lax.map(lambda piece: function(*piece), take(inputs, index))
         return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], stacked)
-    pieces = [fetch(function(*take(inputs, piece))) for piece in index]
+    pieces = [on_host(function(*take(inputs, piece))) for piece in index]
     return jax.tree.map(lambda *parts: namespace(parts).concatenate(parts)[:count], *pieces)

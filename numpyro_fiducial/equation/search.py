@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..equation.compiled import MAX_BATCH_ELEMENTS, batched, kernel, repeat
-from ..equation.core import Data, Equation, Values
-from ..equation.solve import residual, solve
 from ..roots import solve_increasing
-from .arrays import fetch, in_pieces, namespace, take
+from .arrays import in_pieces, namespace, take
+from .compiled import MAX_BATCH_ELEMENTS, batched, kernel, on_host, repeat
+from .core import Data, Equation, Values
+from .solve import residual, solve
 
 PIECE = 512
 MAX_RETRIES = 30
 NUM_NEIGHBOURS = 256
 
 
-class Problem(NamedTuple):
+class Search(NamedTuple):
     """An equation and its data, with the place and the spread of its solutions in z."""
 
     equation: Equation
@@ -34,22 +34,22 @@ def piece_size(equation: Equation) -> int:
     return int(np.clip(MAX_BATCH_ELEMENTS // elements, 1, PIECE))
 
 
-def roots_from(problem: Problem, pivots: Values, starts: Any) -> Any:
+def roots_from(search: Search, pivots: Values, starts: Any) -> Any:
     """Each draw's solution in z, searched for from its own start; NaN where none was found."""
-    equation, data, _, unit = problem
+    equation, data, _, unit = search
     method = _bracket if equation.num_unknowns == 1 else _newton
     function = functools.partial(method, equation, data, unit)
     return in_pieces(function, piece_size(equation), pivots, starts)
 
 
-def roots(problem: Problem, pivots: Values) -> Any:
+def roots(search: Search, pivots: Values) -> Any:
     """Each draw's solution in z, or NaN.
 
     A draw that fails is tried again from the solution of the most similar draw, for as long as
     that solves any more: the solved region then grows out into the tails.
     """
-    xp, count = namespace(problem.data, pivots), len(next(iter(pivots.values())))
-    z = roots_from(problem, pivots, xp.tile(problem.centre, (count, 1)))
+    xp, count = namespace(search.data, pivots), len(next(iter(pivots.values())))
+    z = roots_from(search, pivots, xp.tile(search.centre, (count, 1)))
     if xp is np and np.isfinite(z).all():
         return z
     features = xp.concatenate([value.reshape(count, -1) for value in pivots.values()], axis=1)
@@ -64,11 +64,11 @@ def roots(problem: Problem, pivots: Values) -> Any:
 
         def from_neighbour(pivots: Values, own: Any) -> Any:
             nearest = xp.argmin(penalty - 2 * own @ features[known].T, axis=1)
-            return roots_from(problem, pivots, z[known[nearest]])
+            return roots_from(search, pivots, z[known[nearest]])
 
         # Only the host can leave out the draws that are solved already.
         index = np.flatnonzero(failed) if xp is np else np.arange(count)
-        size = piece_size(problem.equation)
+        size = piece_size(search.equation)
         found = in_pieces(from_neighbour, size, *take((pivots, features), index))
         if xp is np:
             found = found[np.maximum(np.cumsum(failed) - 1, 0)]
@@ -99,7 +99,7 @@ def _bracket(equation: Equation, data: Data, unit: Array, pivots: Values, starts
     atol = 1e-13 + 4 * jnp.finfo(float).eps * jnp.abs(starts[:, 0] / unit)
     _, slope = jax.jvp(mismatch, (origin,), (jnp.ones_like(origin),))
 
-    def search(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def look(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         t, sign, passes = state
         open_ = ~jnp.isfinite(t)
         found = solve_increasing(
@@ -109,7 +109,7 @@ def _bracket(equation: Equation, data: Data, unit: Array, pivots: Values, starts
 
     t, _, _ = jax.lax.while_loop(
         lambda state: ~jnp.isfinite(state[0]).all() & (state[2] < 2),
-        search,
+        look,
         (origin + jnp.nan, jnp.where(slope < 0, -1.0, 1.0), jnp.array(0)),
     )
     return jnp.where(jnp.isfinite(t)[:, None], starts + unit * t[:, None], jnp.nan)
@@ -128,16 +128,11 @@ def _on_grid(equation: Equation, data: Data, pivots: Values, grid: Array) -> Arr
     return batched(along, pivots, len(grid) * (1 + equation.num_noise))
 
 
-def _is_constrained(equation: Equation, data: Data) -> Array:
-    (value,) = equation.unknowns(data, jnp.array([-jnp.inf])).values()
-    return ~jnp.isinf(value).any()
-
-
-def has_second_root(problem: Problem, pivots: Values, z: Any) -> Any:
+def has_second_root(search: Search, pivots: Values, z: Any) -> Any:
     """Whether any of these draws, solved at z, has another solution."""
-    equation, data, centre, unit = problem
+    equation, data, centre, unit = search
     if equation.num_unknowns == 1:
-        return fetch(_changes_sign_twice(equation, data, centre, unit, pivots))
+        return on_host(_changes_sign_twice(equation, data, centre, unit, pivots))
     xp, size = namespace(data, pivots, z), piece_size(equation)
     generator, shape = np.random.default_rng(0), (max(size, 64), equation.num_unknowns)
     pivots, z = take((pivots, z), np.arange(shape[0]) % len(z))
@@ -151,7 +146,7 @@ def has_second_root(problem: Problem, pivots: Values, z: Any) -> Any:
         [z * flips, z + unit * jumps, z + jumps / 3],
         shuffled,
     )
-    gap = xp.abs(roots_from(problem, pivots, starts) - z)
+    gap = xp.abs(roots_from(search, pivots, starts) - z)
     return xp.any(gap > 0.01 * (unit + xp.abs(z - centre)) + 1e-12 * xp.abs(z))
 
 
@@ -168,7 +163,7 @@ def _changes_sign_twice(
         ]
     )
     # A constrained unknown is exponential in z, and special functions fail at absurd values.
-    offsets = jnp.where(_is_constrained(equation, data), jnp.clip(offsets, -20, 20), offsets)
+    offsets = jnp.where(equation.constrained[0], jnp.clip(offsets, -20, 20), offsets)
     values = _on_grid(equation, data, pivots, centre + jnp.sort(offsets))
     clear = jnp.abs(values) > 64 * jnp.finfo(float).eps * jnp.abs(data.y)
     position = jnp.arange(values.shape[1])
@@ -182,14 +177,14 @@ def _changes_sign_twice(
     return surrounds(above, below) | surrounds(below, above)
 
 
-def overshoots(problem: Problem, pivots: Values) -> tuple[Any, Any]:
+def overshoots(search: Search, pivots: Values) -> tuple[Any, Any]:
     """For one unknown: where each draw belongs if it has no root, and whether it must have one.
 
     The place is z = -inf or inf, the end of the range at which G comes nearest to the data. It
     is NaN for a draw that an invariant rules out, as the sign of y does in y = θu with θ > 0.
     """
-    equation, data, centre, unit = problem
-    return fetch(_overshoots(equation, data, centre, unit, pivots))
+    equation, data, centre, unit = search
+    return on_host(_overshoots(equation, data, centre, unit, pivots))
 
 
 @kernel
@@ -197,7 +192,7 @@ def _overshoots(
     equation: Equation, data: Data, centre: Array, unit: Array, pivots: Values
 ) -> tuple[Array, Array]:
     reach = jnp.where(
-        _is_constrained(equation, data),
+        equation.constrained[0],
         jnp.array([3.0, 10.0, 30.0, 100.0]),
         unit * jnp.array([1e1, 1e3, 1e8, 1e20]),
     )
@@ -228,3 +223,22 @@ def _overshoots(
         approached &= ~cut_off(group, other, ends) & ~cut_off(group, other, -ends)
     place = jnp.where(distance[0] <= distance[1], -jnp.inf, jnp.inf)
     return jnp.where(approached, place, jnp.nan)[:, None], jnp.sign(ends).prod(axis=0) < 0
+
+
+@kernel
+def unknowns_at(equation: Equation, data: Data, z: Array) -> Values:
+    """The unknowns for many z. An infinite coordinate gives the boundary exactly."""
+
+    def one(z: Array) -> Values:
+        params = equation.unknowns(data, z)
+        for name, columns in equation.columns.items():
+            limit = equation.constraint(data, params, name)
+            limit = getattr(limit, "base_constraint", limit)
+            # NumPyro's sigmoid stops just short of 0 and 1.
+            if hasattr(limit, "lower_bound") and hasattr(limit, "upper_bound"):
+                own = z[columns].reshape(equation.shape(name))
+                edge = jnp.where(own < 0, limit.lower_bound, limit.upper_bound)
+                params[name] = jnp.where(jnp.isinf(own), edge, params[name])
+        return params
+
+    return jax.vmap(one)(z)
