@@ -2,14 +2,12 @@
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from ..equation.compiled import kernel, on_host
 from ..equation.core import Data, Equation, Values
@@ -30,12 +28,12 @@ _EXACT = "the fiducial CDF at the true value is uniform, so its limits cover as 
 _NO_ORDER = "it fails the order test, so the coverage of its limits depends on the unknowns"
 _TIED = "it is constant or undefined over part of the unknowns' range"
 _TRUNCATED = "some noise has no solution, as the unknowns' range is cut short of a whole group"
+_NO_GROUP = "no group acts on the model, so coverage is nominal only in large samples"
 _CONSERVATIVE = "the data are discrete, so its limits cover at least as often as they state"
 _NO_CONTRAST = (
     "it is not a monotone function of one count's parameter, or of the difference, ratio or odds "
     "ratio of two"
 )
-_KINKS = {"max", "min", "clamp", "floor", "ceil", "round", "sign", "lt", "le", "gt", "ge"}
 
 
 class Target(NamedTuple):
@@ -45,15 +43,12 @@ class Target(NamedTuple):
     ----------
     obstacle
         Why it cannot be exact, if that is already plain.
-    kinked
-        It may be truly constant somewhere. A smooth function only seems so, through rounding.
     is_coordinate
         Each element is a monotone function of one coordinate of z.
     """
 
     shape: tuple[int, ...]
     obstacle: str | None = None
-    kinked: bool = False
     is_coordinate: bool = False
 
 
@@ -67,7 +62,8 @@ def guarantees(structure: Structure, skip: Collection[str] = ()) -> Verdicts:
 def judge(structure: Structure, targets: Mapping[str, Target], evaluate: Evaluate) -> Verdicts:
     """The guarantees of any functions of the unknowns, and a reason for each."""
     verdicts = {name: np.full(t.shape, "approximate", "U12") for name, t in targets.items()}
-    shared = model_obstacle(structure)
+    lacks_group = structure.route in ("chain", "nuts") and not structure.group
+    shared = model_obstacle(structure) or (_NO_GROUP if lacks_group else None)
     reasons = {name: shared or target.obstacle or "" for name, target in targets.items()}
     lost: dict[str, np.ndarray] = {}
     if structure.aliases is not None and targets:
@@ -96,8 +92,8 @@ def model_obstacle(structure: Structure) -> str | None:
         return "the equation reads the observed values other than through `obs=`"
     if structure.bounds is not None:
         return _TRUNCATED
-    if structure.route in ("chain", "nuts") and not structure.group:
-        return "no group acts on the model, so coverage is nominal only in large samples"
+    if structure.route in ("chain", "nuts") and not structure.invariant:
+        return _NO_GROUP
     return censoring_obstacle(structure)
 
 
@@ -117,12 +113,8 @@ def _exact(
     for index, probes in enumerate(all_probes):
         for name, (cycle, tied, flat) in order_test(structure, probes, evaluate, sizes).items():
             passed, reason = found[name]
-            if index == 0:  # later probes hold some unknowns fixed
-                tied = tied | (flat & targets[name].kinked)
-            elif structure.equation.num_unknowns == 1:
-                tied = flat & targets[name].kinked
-            else:
-                tied = np.zeros_like(tied)
+            # Later probes hold all but the shifts fixed, and so rightly leave some variables still.
+            tied = (tied | flat) & (index == 0 or structure.equation.num_unknowns == 1)
             reason = _NO_ORDER if cycle.any() else _TIED if tied.any() else reason
             found[name] = passed & ~cycle & ~tied, reason
     return found
@@ -143,7 +135,7 @@ def model_targets(equation: Equation) -> dict[str, Target]:
             elif noise := sorted(program.reads("variable", name) & set(equation.noise_names)):
                 obstacle = f"it reads the noise {noise[0]!r} behind the data"
             shape = program.aval("variable", name).shape
-            targets[name] = Target(shape, obstacle, _is_kinked(program, name))
+            targets[name] = Target(shape, obstacle)
         program.kernels[model_targets] = targets
     return program.kernels[model_targets]
 
@@ -155,65 +147,63 @@ def _is_elementwise(program: Program, name: str) -> bool:
     return limit.event_dim == 0 and not program.reads("constraint", name)
 
 
-def _is_kinked(program: Program, name: str) -> bool:
-    graph, varying = program.graph, set(program.inputs.values())
-    needed, steps = {a for a in program.atoms("variable", name) if isinstance(a, Var)}, []
-    for eqn in reversed(graph.equations):
-        if not needed.isdisjoint(eqn.outvars) and not varying.isdisjoint(graph.sources(eqn.invars)):
-            steps.append(eqn)
-            needed.update(atom for atom in eqn.invars if isinstance(atom, Var))
-    return has_kink(steps)
-
-
-def has_kink(steps: Iterable[JaxprEqn]) -> bool:
-    """Whether a computation clips, rounds or branches, outside JAX's own special functions."""
-    for eqn in steps:
-        if eqn.primitive.name in _KINKS:
-            return True
-        inner = [v for v in eqn.params.values() if isinstance(v, ClosedJaxpr | Jaxpr)]
-        if eqn.params.get("name") in ("clip", "relu", "round", "heaviside") and inner:
-            return True
-    return False
-
-
 def model_variables(
     equation: Equation, data: Data, params: Values, draws: np.ndarray, names: Sequence[str]
 ) -> dict[str, np.ndarray]:
     """Variables at many values of the unknowns. `draws` picks a draw of any noise they read."""
+    values = on_host({name: params[name] for name in names if name in params})
+    computed = [name for name in names if name not in params]
+    return values | (_read("variable", equation, data, params, draws, computed) if computed else {})
+
+
+def _read(
+    role: str,
+    equation: Equation,
+    data: Data,
+    params: Values,
+    draws: np.ndarray,
+    names: Sequence[str],
+) -> dict[str, np.ndarray]:
     program = equation.program
-    computed = tuple(name for name in names if name not in params)
-    values = {name: params[name] for name in names if name in params}
-    if computed:
-        reads = set().union(*(program.reads("variable", name) for name in computed))
-        pivots = pivots_for(equation, data, reads)
-        plain = replace(equation, free=None)
-        values |= _variables(plain, data.leaves, params, pivots, draws, names=computed)
-    return on_host(values)
-
-
-def pivots_for(equation: Equation, data: Data, reads: set[str]) -> Values:
-    """Fixed draws of the noise sites among `reads`, and of those on which their laws depend."""
-    program, reads = equation.program, set(reads)
+    reads = set().union(*(program.reads(role, name) for name in names))
     for name in reversed(program.names("law")):
         if name in reads:
             reads |= program.reads("law", name)
-    names = [name for name in program.names("law") if name in reads]
-    return draw_pivots(equation, data, KEY, NUM_NOISE, names) if names else {}
+    noise = [name for name in program.names("law") if name in reads]
+    pivots = draw_pivots(equation, data, KEY, NUM_NOISE, noise)
+    return on_host(
+        _evaluate(equation, data.leaves, params, pivots, draws, role=role, names=tuple(names))
+    )
 
 
 @kernel
-def _variables(
+def _evaluate(
     equation: Equation,
     leaves: Any,
     params: Values,
     pivots: Values,
     draws: Array,
     *,
+    role: str,
     names: tuple[str, ...],
 ) -> Values:
     def one(params: Values, draw: Array) -> Values:
         own = {name: value[draw] for name, value in pivots.items()}
         noise = equation.noise_from_pivots(Data(leaves, None), params, own)
-        return equation.program.read("variable", leaves, params | noise, names)
+        return equation.program.read(role, leaves, params | noise, names)
 
     return jax.vmap(one)(params, draws)
+
+
+def predictive_guarantees(structure: Structure, forward: Equation, leaves: Any) -> Verdicts:
+    """The guarantee of each new observation's prediction limits, by site.
+
+    `forward` is the equation at the new arguments, with its observed sites drawn.
+    """
+    program = forward.program
+    targets = {site: Target(program.aval("generated", site).shape) for site in forward.site_names}
+    if structure.route == "sets":
+        verdicts = {site: np.full(t.shape, "unchecked") for site, t in targets.items()}
+        return verdicts, dict.fromkeys(targets, "no test is made of predicted counts")
+    data = Data(leaves, None)
+    return judge(structure, targets, functools.partial(_read, "generated", forward, data))

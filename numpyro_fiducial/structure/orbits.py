@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..equation.arrays import in_pieces, take
 from ..equation.compiled import MAX_BATCH_ELEMENTS, batched, kernel, on_host
 from ..equation.core import Data, Equation, Values
 from ..equation.inverse import carried_noise, closed_form, invert
@@ -125,7 +126,7 @@ def _orbit(structure: Structure, data: Data, count: int, step: np.ndarray) -> Va
     if structure.group and has_inverse and not carried_noise(equation):
         shape = (2 * count, len(centre))
         steps = generator.choice([-1, 1], shape) * 10 ** generator.uniform(-1, 0.4, shape)
-        pivots = on_host(_invert(equation, data, centre + step * steps))
+        pivots = on_host(pivots_at(equation, data, centre + step * steps))
         finite = [np.isfinite(u).reshape(len(u), -1).all(axis=1) for u in pivots.values()]
         chosen = np.flatnonzero(np.all(finite, axis=0))
     else:
@@ -150,13 +151,11 @@ def _roots(
     """The solution from each start, or NaN. Pieces of one size share a compiled solver."""
     equation = structure.equation
     size = min(PIECE, max(8, MAX_BATCH_ELEMENTS // (equation.num_noise * len(structure.base))))
-    pieces = []
-    for index in np.resize(np.arange(len(start)), (-(-len(start) // size), size)):
-        noise = {name: value[which_pivots[index]] for name, value in pivots.items()}
-        pieces.append(
-            on_host(_solve(equation, data, structure.base, noise, y[which_y[index]], start[index]))
-        )
-    return np.concatenate(pieces)[: len(start)]
+
+    def piece(which_y: np.ndarray, which_pivots: np.ndarray, start: np.ndarray) -> Array:
+        return _solve(equation, data, structure.base, take(pivots, which_pivots), y[which_y], start)
+
+    return in_pieces(piece, size, which_y, which_pivots, start)
 
 
 @kernel
@@ -178,7 +177,9 @@ def _generate(equation: Equation, data: Data, truth: Array, pivots: Values) -> A
 
 
 @kernel
-def _invert(equation: Equation, data: Data, points: Array) -> Values:
+def pivots_at(equation: Equation, data: Data, points: Array) -> Values:
+    """The pivots behind the data at each row of coordinates."""
+
     def one(z: Array) -> Values:
         params = equation.unknowns(data, z)
         return equation.pivots_from_noise(data, params, invert(equation, data, params, {}).noise)

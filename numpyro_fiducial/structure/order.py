@@ -50,7 +50,7 @@ class Findings(NamedTuple):
     tied
         Near the fit the element stands still or is undefined.
     flat
-        Somewhere it stands still, which may be no more than rounding, as for a probability near 1.
+        Somewhere it is constant, and not just through rounding, as a probability near 1 is.
     """
 
     cycle: np.ndarray
@@ -120,7 +120,11 @@ def _judge(values: np.ndarray, valid: np.ndarray) -> Findings:
     moved = np.abs(change) > tolerance
     still = (pairs & ~moved).sum(axis=(2, 3)) / np.maximum(pairs.sum(axis=(1, 2)), 1)
     tied = (still[:, 0] > 0.1) | (pairs[0].mean() < 0.1)
-    flat = ((pairs & (change == 0)).sum(axis=(2, 3)) > count**2 / 8).any(axis=1)
+    equal = pairs & (change == 0)
+    flat = np.zeros(len(drawn), bool)
+    for element, anchor in np.argwhere(equal.sum(axis=(2, 3)) > count**2 / 8):
+        level = drawn[element, anchor][equal[element, anchor]][0]
+        flat[element] = flat[element] or not _is_approached(level, drawn[element], pairs)
 
     # Overflow and underflow may hide which of two values is the greater.
     decided = pairs & moved & np.isfinite(change) & (drawn != 0) & (truth != 0)[..., None]
@@ -129,6 +133,17 @@ def _judge(values: np.ndarray, valid: np.ndarray) -> Findings:
     arrows = before.astype(np.float32)
     cycle = (before.swapaxes(2, 3) & (before | (arrows @ arrows > 0))).any(axis=(1, 2, 3))
     return Findings(cycle.reshape(shape), tied.reshape(shape), flat.reshape(shape))
+
+
+def _is_approached(level: float, values: np.ndarray, pairs: np.ndarray) -> bool:
+    """Whether values creep up to a level until they round to it, rather than meet it at a kink."""
+    gaps = np.abs(values - level)
+    for own, counted in zip(gaps, pairs & (gaps > 0), strict=True):
+        if (own := own[counted]).size and own.min() < max(
+            1e-9 * abs(level), 1e-11 * np.median(own)
+        ):
+            return True
+    return False
 
 
 def full_coordinates(structure: Structure, z: np.ndarray) -> np.ndarray:
