@@ -1,0 +1,28 @@
+"""Fiducial inference on JAX, NumPyro and ArviZ."""
+
+from . import bartlett, distributions, losses, models
+from .decisions import compare, decide, interval, pvalue, summary
+from .derived import exceedance, quantile
+from .errors import FiducialError, FiducialWarning
+from .model import FiducialModel
+from .primitives import observe
+from .version import __version__
+
+__all__ = [
+    "FiducialError",
+    "FiducialModel",
+    "FiducialWarning",
+    "__version__",
+    "bartlett",
+    "compare",
+    "decide",
+    "distributions",
+    "exceedance",
+    "interval",
+    "losses",
+    "models",
+    "observe",
+    "pvalue",
+    "quantile",
+    "summary",
+]

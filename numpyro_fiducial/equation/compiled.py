@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 State = TypeVar("State")
@@ -52,3 +53,17 @@ def repeat(running: Callable[[State], Any], step: Callable[[State], State], stat
             return state
         state = step(state)
     return jax.lax.while_loop(running, step, state)
+
+
+def branch(condition: Any, if_true: Callable[[], State], if_false: Callable[[], State]) -> State:
+    """`lax.cond` inside a trace, and a Python `if` outside one."""
+    if isinstance(condition, jax.core.Tracer):
+        return jax.lax.cond(condition, if_true, if_false)
+    return if_true() if condition else if_false()
+
+
+def on_host(values: State) -> State:
+    """NumPy arrays outside a trace, so that arithmetic between kernels compiles nothing."""
+    return jax.tree.map(
+        lambda x: x if isinstance(x, jax.core.Tracer) else np.asarray(x)[()], values
+    )

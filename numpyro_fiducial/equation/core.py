@@ -14,6 +14,7 @@ from numpyro.distributions import Logistic, biject_to, constraints
 
 from ..distributions.tails import from_logit, logit
 from ..errors import FiducialError
+from .graph import put_together
 from .program import Leaves, Program
 
 Values = dict[str, Array]
@@ -119,13 +120,37 @@ class Equation:
 
     def unknowns(self, data: Data, z: Array) -> Values:
         """The unknowns at z. A constraint may depend on the data and on earlier unknowns."""
-        if self.free is not None:
-            z = jnp.zeros(self.num_columns, z.dtype).at[np.array(self.free)].set(z)
         params: Values = {}
-        for name, shape in _free_shapes(self.program, self.relaxed).items():
-            free = _from_real(z[self.columns[name]], shape, self.program.inputs[name].aval)
+        for name, free in self._unconstrained(z).items():
             params[name] = self.transform(data, params, name)(free)
         return params
+
+    def log_volume(self, data: Data, z: Array) -> Array:
+        """log |det ∂θ/∂z|."""
+        params = self.unknowns(data, z)
+        terms = [
+            self.transform(data, params, name).log_abs_det_jacobian(free, params[name]).real.sum()
+            for name, free in self._unconstrained(z).items()
+        ]
+        return jnp.asarray(terms).sum()
+
+    @functools.cached_property
+    def constrained(self) -> np.ndarray:
+        """Which coordinates of z pass through a constraint's transform."""
+        flags = np.zeros(self.num_columns, bool)
+        for name, columns in self.columns.items():
+            limit = put_together(self.program.parts["constraint"][name], lambda _: None)
+            limit = getattr(limit, "base_constraint", limit)
+            flags[columns] = not self.relaxed and type(limit) is not type(constraints.real)
+        return flags if self.free is None else flags[np.array(self.free)]
+
+    def _unconstrained(self, z: Array) -> Values:
+        if self.free is not None:
+            z = jnp.zeros(self.num_columns, z.dtype).at[np.array(self.free)].set(z)
+        return {
+            name: _from_real(z[self.columns[name]], shape, self.program.inputs[name].aval)
+            for name, shape in _free_shapes(self.program, self.relaxed).items()
+        }
 
     def coordinates(self, data: Data, params: Mapping[str, Any]) -> Array:
         """The inverse of `unknowns`."""

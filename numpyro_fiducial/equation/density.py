@@ -7,8 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..distributions.tails import log_cdf, log_sf
-from .core import EXACT, INTERVAL, LEFT, MISSING, RIGHT, Data, Equation, Values
+from .core import EXACT, INTERVAL, LEFT, MISSING, RIGHT, Data, Equation, Values, located
 from .inverse import by_row, invert, solved_noise
+
+# Log densities below this mark data that the unknowns cannot produce.
+IMPOSSIBLE = -1e100
 
 
 class Jacobian(NamedTuple):
@@ -89,6 +92,18 @@ def _censored(equation: Equation, data: Data, params: Values, noise: Values) -> 
     return jnp.where(data.status == MISSING, 0.0, terms)
 
 
+def site_scales(equation: Equation, data: Data) -> Any:
+    """For each row, one over the spread of its site's data. NumPy or traced, as `data.y` is."""
+    xp = data.y.__array_namespace__()
+    kept, scales = located(data), []
+    for rows in equation.rows.values():
+        y, weight = data.y[rows], kept[rows] / xp.maximum(kept[rows].sum(), 1)
+        spread = xp.sqrt(weight @ (y - weight @ y) ** 2)
+        spread = xp.where(spread > 0, spread, xp.abs(y).max())
+        scales.append(xp.ones_like(y) / xp.where(spread > 0, spread, 1.0))
+    return xp.concatenate(scales)
+
+
 def log_jacobian(
     equation: Equation, data: Data, jacobian: Jacobian, z: Array, noise: Values
 ) -> Array:
@@ -107,3 +122,23 @@ def log_density(equation: Equation, data: Data, jacobian: Jacobian, z: Array) ->
     """The fiducial's log density in z, up to a constant, where no noise is carried."""
     terms, noise = log_likelihood(equation, data, equation.unknowns(data, z), {})
     return terms.sum() + log_jacobian(equation, data, jacobian, z, noise)
+
+
+def guarded(equation: Equation, data: Data, density: Array, terms: Array, noise: Values) -> Array:
+    """A log density that also ranks impossible points: the nearer the support, the higher."""
+    floor = IMPOSSIBLE * (1 + violation(equation, data, terms, noise))
+    return jnp.where(jnp.isfinite(density), jnp.maximum(density, IMPOSSIBLE / 2), floor)
+
+
+def violation(equation: Equation, data: Data, terms: Array, noise: Values) -> Array:
+    """How far the noise of the impossible rows lies outside its support."""
+    distances = {}
+    for name in solved_noise(equation):
+        support = None if name in equation.shaped_noise else equation.law(data, {}, name).support
+        low, high = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
+        if low is None and high is None:
+            distances[name] = jnp.ones(())
+        else:
+            distances[name] = jnp.abs(noise[name] - jnp.clip(noise[name], low, high))
+    distance = by_row(equation, distances)
+    return jnp.where(jnp.isfinite(terms), 0.0, jnp.where(distance < 1e50, distance, 1e3)).sum()

@@ -12,6 +12,7 @@ from numpyro.distributions.constraints import Constraint
 from numpyro.distributions.transforms import Transform
 
 Atom = Var | Literal
+Sources = frozenset[Var]
 
 
 class Graph:
@@ -24,13 +25,11 @@ class Graph:
         self.equations: list[JaxprEqn] = list(jaxpr.eqns)
         self.producer = {var: eqn for eqn in self.equations for var in eqn.outvars}
         self._debug_info = jaxpr.debug_info.with_unknown_names()
-        self._sources: dict[Var, frozenset[Var]] = {v: frozenset([v]) for v in self.inputs}
-        for eqn in self.equations:
-            self._sources.update(dict.fromkeys(eqn.outvars, self.sources(eqn.invars)))
+        self._sources = _spread(self.equations, {var: frozenset([var]) for var in self.inputs})
 
-    def sources(self, atoms: Iterable[Atom]) -> frozenset[Var]:
+    def sources(self, atoms: Iterable[Atom]) -> Sources:
         """The inputs on which any of `atoms` may depend."""
-        return frozenset().union(*(self._sources[a] for a in atoms if isinstance(a, Var)))
+        return frozenset().union(*_look_up(self._sources, atoms))
 
     def evaluate(self, atoms: Sequence[Atom], known: Mapping[Var, Any]) -> list[Any]:
         """Run only the equations that `atoms` need."""
@@ -42,7 +41,55 @@ class Graph:
                 needed.update(atom for atom in eqn.invars if isinstance(atom, Var))
         inputs = [var for var in self.inputs if var in needed]
         part = Jaxpr([], inputs, list(atoms), kept[::-1], debug_info=self._debug_info)
-        return jax.core.eval_jaxpr(part, [], *(known[var] for var in inputs))
+        # A loop takes all its inputs, even those on which the wanted outputs do not depend.
+        sources = self.sources(atoms)
+        values = (known[var] if var in sources else _placeholder(var.aval) for var in inputs)
+        return jax.core.eval_jaxpr(part, [], *values)
+
+
+def _placeholder(aval: Any) -> Any:
+    return jax.numpy.ones(aval.shape, aval.dtype)
+
+
+def _look_up(sources: Mapping[Var, Sources], atoms: Iterable[Atom]) -> list[Sources]:
+    return [sources[atom] if isinstance(atom, Var) else frozenset() for atom in atoms]
+
+
+def _spread(equations: Iterable[JaxprEqn], sources: dict[Var, Sources]) -> dict[Var, Sources]:
+    """Pass dependence on from each equation's operands to its results."""
+    for eqn in equations:
+        operands = _look_up(sources, eqn.invars)
+        if eqn.primitive.name == "scan":
+            results = _through_scan(eqn, operands)
+        elif eqn.primitive.name == "jit":
+            results = _through(eqn.params["jaxpr"].jaxpr, operands)
+        else:
+            results = [frozenset().union(*operands)] * len(eqn.outvars)
+        sources.update(zip(eqn.outvars, results, strict=True))
+    return sources
+
+
+def _through(jaxpr: Jaxpr, operands: list[Sources]) -> list[Sources]:
+    known: dict[Var, Sources] = dict.fromkeys(jaxpr.constvars, frozenset())
+    known.update(zip(jaxpr.invars, operands, strict=True))
+    return _look_up(_spread(jaxpr.eqns, known), jaxpr.outvars)
+
+
+def _through_scan(eqn: JaxprEqn, operands: list[Sources]) -> list[Sources]:
+    """Repeat the body until the carry's dependence stops growing."""
+    body = eqn.params["jaxpr"].jaxpr
+
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(a.aval.shape == b.aval.shape for a, b in zip(outer, inner, strict=True))
+
+    stop = unstacked(eqn.invars, body.invars)
+    start = stop - unstacked(eqn.outvars, body.outvars)
+    while True:
+        results = _through(body, operands)
+        carry = [old | new for old, new in zip(operands[start:stop], results, strict=False)]
+        if carry == operands[start:stop]:
+            return carry + results[len(carry) :]
+        operands[start:stop] = carry
 
 
 def fingerprint(jaxpr: Jaxpr) -> Hashable:

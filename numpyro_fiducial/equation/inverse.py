@@ -78,13 +78,13 @@ def solved_noise(equation: Equation) -> list[str]:
     return equation.noise_names if plan is None else [name for name, _ in plan.solved.values()]
 
 
-def by_row(equation: Equation, per_noise: dict[str, Any]) -> Array:
+def by_row(equation: Equation, per_noise: dict[str, Any], xp: Any = jnp) -> Array:
     """Line up a value for each solved noise element with the row of y that it belongs to."""
     parts = [
-        jnp.broadcast_to(per_noise[name], equation.shape(name)).ravel()
+        xp.broadcast_to(per_noise[name], equation.shape(name)).ravel()
         for name in solved_noise(equation)
     ]
-    flat = jnp.concatenate(parts)
+    flat = xp.concatenate(parts)
     return flat if closed_form(equation) is not None else flat[implicit.matching(equation)]
 
 

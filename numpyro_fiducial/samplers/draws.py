@@ -3,6 +3,9 @@
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+from ..equation.core import Equation
+from ..errors import FiducialError
+
 
 class Status(IntEnum):
     """The outcome of a sampler's checks on itself."""
@@ -15,6 +18,7 @@ class Status(IntEnum):
     NO_SOLUTION = 5
     NOT_UNIQUE = 6
     NOT_REPRODUCED = 7
+    MANY_PEAKS = 8
 
 
 MESSAGES = {
@@ -35,7 +39,15 @@ MESSAGES = {
     "does for a scale.",
     Status.NOT_REPRODUCED: "Some draws do not reproduce the data when put back into the "
     "equation. It must be one-to-one in its noise, and any `solve=` must solve it.",
+    Status.MANY_PEAKS: "The fiducial has eight or more separate peaks, and may have endlessly "
+    "many, as a phase does. Constrain the unknowns to one period or one labelling.",
 }
+
+
+def failure(equation: Equation, status: int, draws: dict[str, Any] | None = None) -> FiducialError:
+    """The error for a status other than OK."""
+    subject = f"Site(s) {equation.site_names}, unknown(s) {equation.unknown_names}"
+    return FiducialError(f"{subject}: {MESSAGES[Status(status)]}", draws=draws)
 
 
 class Draws(NamedTuple):
@@ -56,6 +68,10 @@ class Draws(NamedTuple):
         The share of noise draws that had no solution and were replaced.
     ends
         On the route "sets": the unknowns at the low ends of the sets, and at the high ends.
+    several_peaks
+        Whether separate peaks were found, between which a local sampler would not move.
+    unclipped
+        The solutions before those beyond a constraint were put on its boundary.
     """
 
     params: dict[str, Any]
@@ -64,3 +80,5 @@ class Draws(NamedTuple):
     stats: dict[str, Any]
     unsolved_share: Any = 0.0
     ends: tuple[dict[str, Any], dict[str, Any]] | None = None
+    several_peaks: Any = False
+    unclipped: dict[str, Any] | None = None

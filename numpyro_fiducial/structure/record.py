@@ -7,6 +7,7 @@ import numpy as np
 
 from ..equation.core import Data, Equation
 from ..equation.density import Jacobian
+from .fit import Fit, Objective
 
 Kind = Literal["simple", "conditional", "generalized", "selected", "set-valued"]
 Route = Literal["solve", "chain", "nuts", "sets"]
@@ -61,6 +62,8 @@ class Structure:
         along which the equation does not change. `equation.free` leaves them out.
     bounds
         Where `equation.relaxed` is set: the one unknown's constraint, to which draws are clipped.
+    fit
+        Where the likelihood was climbed: the top that `objective` reached at these data.
     """
 
     kind: Kind
@@ -75,3 +78,14 @@ class Structure:
     explicit_group: bool = False
     aliases: np.ndarray | None = None
     bounds: tuple[float, float] | None = None
+    fit: Fit | None = None
+
+    @property
+    def objective(self) -> Objective:
+        """The likelihood, tilted so that its top lies in the bulk of the fiducial."""
+        geometry, known = self.geometry, self.explicit_group or self.equation.relaxed
+        widening = geometry.funnel.sum(axis=0)
+        # A little less than the funnel's own tilt lets borderline infinite mass show itself.
+        tilt = (widening - np.sign(widening) / 4) * known
+        volume = np.float64(0.0 if known else 0.5)
+        return Objective(geometry.noise_centre, geometry.noise_spread, np.True_, tilt, volume, {})

@@ -1,0 +1,178 @@
+"""Turn a problem's draws into a result."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Var
+from tqdm.auto import tqdm
+
+from . import calls, results
+from .decisions.intervals import interval
+from .edges import edges
+from .equation.compiled import on_host
+from .equation.core import EXACT, MISSING
+from .equation.inverse import carried_noise
+from .errors import FiducialError
+from .limits import MAX_RESULT_VALUES, check_limit
+from .problem import Problem
+from .samplers import sets
+from .samplers.draws import Status, failure
+from .samplers.run import Completed, along_aliases, complete
+from .structure.guarantees import guarantees
+
+NUM_ALTERNATIVES = 16
+Labels = tuple[Mapping[str, Any], Mapping[str, Any]]
+
+
+def sample(
+    problem: Problem,
+    key: np.ndarray,
+    labels: Labels,
+    num_chains: int,
+    num_samples: int,
+    keep_noise: bool,
+    progress_bar: bool | None,
+) -> results.InferenceData:
+    """Draw, and raise unless the draws pass every check. `labels` holds dims and coords."""
+    keep_noise = keep_noise or bool(
+        problem.structure.route == "nuts" and carried_noise(problem.equation)
+    )
+    _check_size(problem, num_chains * num_samples, keep_noise)
+    hidden = None if progress_bar is None else not progress_bar
+    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
+    with tqdm(total=1.0, disable=hidden, delay=1.0, leave=False, bar_format=layout) as bar:
+        done = problem.draw(
+            key,
+            num_chains,
+            num_samples,
+            keep_noise=keep_noise,
+            report=lambda share: bar.update(share - bar.n),
+        )
+
+    def by_chain(arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        shaped = {name: np.array(value) for name, value in arrays.items()}
+        return {n: a.reshape(num_chains, num_samples, *a.shape[1:]) for n, a in shaped.items()}
+
+    if done.status != Status.OK:
+        raise failure(problem.equation, int(done.status), by_chain(done.variables))
+    structure, declared = problem.structure, problem.declared
+    verdicts, reasons = problem_guarantees(problem)
+    observed, sites = _observed(problem)
+    constants, arguments = calls.record(problem.call, problem.fn, sites)
+    if problem.invariant is not None:
+        constants["invariant"] = np.asarray(problem.invariant)
+    interior = np.zeros(num_chains * num_samples, bool)
+    groups: dict[str, Any] = {
+        "posterior": by_chain(done.variables),
+        "sample_stats": by_chain({"on_boundary": interior} | done.draws.stats),
+        "observed_data": observed,
+        "constant_data": constants,
+        "guarantees": verdicts,
+        "noise": by_chain(done.noise),
+        "laws": dict(declared.laws),
+        "moments": dict(declared.moments),
+    }
+    if structure.route == "sets":
+        groups["laws"] = sets.laws(structure) | groups["laws"]
+        groups["bounds"] = by_chain(sets.variable_ends(structure, done.draws))
+    elif structure.route != "solve":
+        groups |= edges(structure, done.draws, done.variables)
+    if structure.aliases is not None:
+        groups["alternatives"] = _alternatives(problem, key, done, num_samples)
+    dims, coords = labels
+    return results.build(
+        groups,
+        dims=dims,
+        coords=coords,
+        attrs=_attrs(problem, key, done) | {"arguments": arguments},
+        variable_attrs={"guarantees": {name: {"reason": text} for name, text in reasons.items()}},
+    )
+
+
+def problem_guarantees(problem: Problem) -> tuple[dict[str, Any], dict[str, str]]:
+    """Each variable's guarantee, and the reason for it."""
+    declared, program = problem.declared.guarantees, problem.structure.equation.program
+    verdicts, reasons = guarantees(problem.structure, skip=tuple(declared))
+    for name, verdict in declared.items():
+        role = "guess" if name in program.parts["guess"] else "variable"
+        verdicts[name] = np.broadcast_to(np.asarray(verdict), program.aval(role, name).shape)
+        reasons[name] = "known for this ready model"
+    names = program.names("guess") + program.names("variable")
+    return {name: verdicts[name] for name in names}, reasons
+
+
+def samples_for_precision(idata: results.InferenceData, precision: float, drawn: int) -> int:
+    """The draws per chain at which every 95% limit errs by under `precision` of its interval."""
+    worst = 0.0
+    for name, verdicts in results.read(idata, "guarantees").items():
+        if (verdicts == "unidentified").any():
+            continue
+        limits = interval(idata, name)
+        width = np.asarray(limits.high) - np.asarray(limits.low)
+        error = np.asarray(limits.mcse)
+        if not np.isfinite(width).all():
+            raise FiducialError(f"The 95% interval of {name!r} is infinite. Leave out `precision`.")
+        worst = max(worst, float(np.max(error / np.where(width > 0, width, np.inf))))
+    return drawn if worst <= precision else math.ceil(1.2 * drawn * (worst / precision) ** 2)
+
+
+def _check_size(problem: Problem, count: int, keep_noise: bool) -> None:
+    equation = problem.structure.equation
+    program = equation.program
+    size = equation.num_columns + sum(
+        program.aval("variable", v).size for v in program.names("variable")
+    )
+    size += equation.num_noise * (keep_noise or problem.structure.route == "solve")
+    remedy = "Ask for fewer draws or a coarser `precision`, or keep fewer variables or no noise."
+    check_limit("values in one result", count * size, MAX_RESULT_VALUES, remedy)
+
+
+def _observed(problem: Problem) -> tuple[dict[str, np.ndarray], dict[int, str]]:
+    """The observed sites; and the arguments, by `id`, that are such a site unchanged."""
+    equation, data, program = problem.equation, problem.data, problem.equation.program
+    observed, sites = {k: np.array(v) for k, v in equation.unflatten(data.y).items()}, {}
+    for name in equation.site_names:
+        atom = program.atoms("observed", name)[0]
+        if isinstance(atom, Var) and atom in program.leaf_inputs:
+            leaf = data.leaves[program.leaf_inputs.index(atom)]
+            observed[name], sites[id(leaf)] = np.asarray(leaf), name
+    return observed, sites
+
+
+def _attrs(problem: Problem, key: np.ndarray, done: Completed) -> dict[str, Any]:
+    status = problem.data.status
+    exact = problem.data.y.size if status is None else int((status == EXACT).sum())
+    return {
+        "fiducial_kind": problem.kind,
+        "seed": int(key.astype(">u4").view(">i8")[0]),
+        "num_observed": exact,
+        "num_censored": 0 if status is None else int((status != MISSING).sum()) - exact,
+        "boundary_share": float(np.mean(done.draws.stats.get("on_boundary", 0.0))),
+        "unsolved_share": float(done.draws.unsolved_share),
+    }
+
+
+def _alternatives(
+    problem: Problem, key: np.ndarray, done: Completed, num_samples: int
+) -> dict[str, np.ndarray]:
+    """The variables at other solutions for the first draws, which shows what is identified."""
+    structure = problem.structure
+    assert structure.aliases is not None
+    count = min(NUM_ALTERNATIVES, num_samples)
+    params, noise = jax.tree.map(
+        lambda x: np.asarray(x)[:count], (done.draws.params, done.draws.noise)
+    )
+    first = done.draws._replace(params=params, noise=noise, unclipped=None)
+    size = max(float(np.abs(structure.geometry.centre).max()), float(structure.geometry.unit.max()))
+    size = min(size, 1.0) if structure.equation.constrained.all() else size
+    steps = size * np.random.default_rng(key).normal(size=(count, structure.aliases.shape[1]))
+    moved = on_host(
+        along_aliases(structure.equation, structure.data, params, structure.aliases, steps)
+    )
+    plain = replace(structure, aliases=None)
+    variables = complete(plain, structure.data, key, first._replace(params=moved)).variables
+    return {name: np.array(value)[None] for name, value in variables.items()}

@@ -1,0 +1,132 @@
+"""A model at one data set, analysed and ready to draw from."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+
+from .calls import Call
+from .equation.core import Data, Equation
+from .equation.dataset import with_observed
+from .errors import FiducialError
+from .inputs import as_key, clean
+from .samplers.draws import Status
+from .samplers.run import Completed, complete, run
+from .structure.record import Structure
+
+
+class Declared(NamedTuple):
+    """What a ready model knows about its own fiducial at one data set, by variable.
+
+    `laws` holds `Law.to_json()` strings, and `moments` the ends of the range of finite moments.
+    """
+
+    kind: str | None = None
+    guarantees: Mapping[str, Any] = {}
+    laws: Mapping[str, Any] = {}
+    moments: Mapping[str, Any] = {}
+
+
+class Info(NamedTuple):
+    """How a compiled sampler fared. Unless `ok`, `status` gives the cause and draws are NaN."""
+
+    ok: Any
+    status: Any
+    unsolved_share: Any
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Everything that is fixed before drawing.
+
+    Attributes
+    ----------
+    equation, data
+        Those of the user's full model.
+    structure
+        That of the model that is sampled, which is the reduced one if `statistics` is set.
+    """
+
+    fn: Callable[..., Any]
+    call: Call
+    equation: Equation
+    data: Data
+    structure: Structure
+    kind: str
+    statistics: Callable[..., Any] | None = None
+    solve: Any = None
+    declared: Declared = field(default_factory=Declared)
+    invariant: Any = None
+
+    def draw(
+        self,
+        key: Any,
+        num_chains: int,
+        num_samples: int,
+        observed: Mapping[str, Any] | None = None,
+        *,
+        keep_noise: bool = False,
+        report: Callable[[float], None] | None = None,
+    ) -> Completed:
+        """Draws at these data, or at other observed values. Traceable in `key` and `observed`."""
+        structure, data = self.structure, self.structure.data
+        if observed is not None:
+            data = with_observed(self.equation, self.data, observed)
+            if self.statistics is not None:
+                sites = self.equation.unflatten(data.y)
+                values = self.statistics(sites, *self.call.args, **self.call.kwargs)
+                data = with_observed(structure.equation, structure.data, values)
+        draws = run(structure, data, key, num_chains, num_samples, self.solve, report)
+        return complete(structure, data, key, draws, keep_noise=keep_noise)
+
+
+def with_statistics(values: dict[str, Any], fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    """A reduced model, observing the statistics `values`."""
+    with handlers.condition(data=values):
+        fn(*args, **kwargs)
+
+
+@dataclass(frozen=True, eq=False)
+class Sampler:
+    """A pure function `(key, observed) -> (draws, info)`; see `FiducialModel.sampler`."""
+
+    problem: Problem = field(repr=False)
+    num_samples: int
+
+    def __call__(self, key: Any, observed: Mapping[str, Any]) -> tuple[dict[str, Any], Info]:
+        if not isinstance(observed, Mapping):
+            raise FiducialError(
+                f"`observed` must be a dict with keys among {self.problem.equation.site_names}."
+            )
+        traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((key, dict(observed))))
+        if traced and not jax.config.jax_enable_x64:
+            raise FiducialError(
+                "The sampler is being traced in float32, which has already rounded its inputs. "
+                "Call `jax.jit` or `jax.vmap` of it inside `with jax.enable_x64(True):`."
+            )
+        values = {name: clean(name, value, finite=False) for name, value in observed.items()}
+        with jax.enable_x64(True):
+            if not isinstance(key, jax.core.Tracer):
+                key = as_key(key)
+            elif jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+                key = jax.random.key_data(key)
+            outcome = self._compiled(key, values)
+        return outcome if traced else jax.tree.map(np.asarray, outcome)
+
+    @functools.cached_property
+    def _compiled(self) -> Any:
+        # Inside `jit` every step is staged, so the draws do not depend on what was concrete.
+        return jax.jit(self._traced)
+
+    def _traced(self, key: Any, observed: dict[str, Any]) -> tuple[dict[str, Any], Info]:
+        done = self.problem.draw(key, 1, self.num_samples, observed)
+        finite = jnp.asarray([jnp.isfinite(value).all() for value in observed.values()]).all()
+        status = jnp.where(finite, done.status, int(Status.NO_FIT))
+        ok = status == Status.OK
+        draws = {name: jnp.where(ok, value, jnp.nan) for name, value in done.variables.items()}
+        return draws, Info(ok, status, jnp.asarray(done.draws.unsolved_share, float))

@@ -1,0 +1,278 @@
+"""Markov chains over U^a: independent proposals, evaluated in batches, and Metropolis-Hastings.
+
+A state is held as coordinates of its solution; `equation.inverse` turns it into the noise.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..equation.arrays import namespace
+from ..equation.compiled import branch, kernel, on_host, repeat
+from ..equation.core import Data, Equation
+from ..equation.density import IMPOSSIBLE
+from ..structure.fit import Fit, climb
+from ..structure.record import Structure
+from . import adaptation, modes, targets
+from .adaptation import Block, Quality
+from .diagnostics import chains_pass
+from .draws import Draws, Status
+from .mixture import NUM_COMPONENTS, Mixture, propose, single, variates
+
+PILOT_SIZE = 1024
+MAX_ATTEMPTS = 3
+ROUNDS_PER_ATTEMPT = 30
+
+
+class Pilot(NamedTuple):
+    """Adaptation so far: the latest mixture with its block, and the best mixture."""
+
+    mixture: Mixture
+    block: Block
+    best: Mixture
+    best_block: Block
+    quality: Quality
+    rounds: Any
+    stale: Any
+    counter: Any
+
+
+class Chains(NamedTuple):
+    """Present states; the kept ones, by draw and chain; and the weights of all proposals."""
+
+    state: Any
+    log_weight: Any
+    kept: Any
+    steps: Any
+    top: Any
+    total: Any
+    counter: Any
+
+
+class Attempt(NamedTuple):
+    pilot: Pilot
+    kept: Any
+    passed: Any
+    number: Any
+
+
+class Target(NamedTuple):
+    """The density to sample, and the source of randomness."""
+
+    log_density: Callable[[Any], Any]
+    key: Any
+    size: int
+
+    def block(self, mixture: Mixture, counter: Any, count: int) -> tuple[Block, Any]:
+        normal, exponential = variates(self.key, counter, count, self.size)
+        z, log_proposal = on_host(propose(mixture, normal, exponential))
+        return Block(z, log_proposal, self.log_density(z)), exponential
+
+
+@np.errstate(all="ignore")
+def draw(
+    structure: Structure,
+    data: Data,
+    key: Any,
+    num_chains: int,
+    num_samples: int,
+    report: Callable[[float], None] | None = None,
+) -> Draws:
+    """Adapt a proposal, run the chains, check them, and try harder until they pass."""
+    equation, fit = structure.equation, _fit(structure, data)
+    count = num_chains * -(-PILOT_SIZE // num_chains)
+    chart = targets.direct(structure, data)
+    # Locations and scales have a second peak only if many observations lie far from the first.
+    mixture, crowded = branch(
+        True if not structure.explicit_group else (abs(fit.noise) > 5).mean() >= 0.1,
+        lambda: modes.search(structure, data, fit, chart.log_density, count),
+        lambda: (single(modes.component_at(structure, fit)), np.False_),
+    )
+    several_peaks = mixture.active > 1
+    if targets.suits_base_noise(structure):
+        chart, component = targets.base_noise(structure, data, fit)
+        mixture = single(component)
+    target = Target(chart.log_density, key, equation.num_unknowns)
+    # A round of adaptation is worth while only if it costs less than the thinning that it saves.
+    patience = 1 + int(np.log2(1 + num_chains * num_samples / count))
+
+    def attempt(last: Attempt) -> Attempt:
+        pilot = _adapt(target, last.pilot, last.number, patience, count)
+        thinning = pilot.quality.thinning * 3**last.number
+        chains = branch(
+            pilot.quality.cost < np.inf,
+            lambda: _run(target, pilot, thinning, num_chains, num_samples, report),
+            lambda: _start(pilot.best_block, pilot.counter, num_chains, num_samples),
+        )
+        z = chains.kept[..., :-1].transpose(1, 0, 2)
+        # No single proposal may deserve more than a small share of the draws.
+        heaviest = np.log(max(0.004, 8 / (num_chains * num_samples)))
+        passed = (chains.steps > 0) & (chains.top < chains.total + heaviest) & chains_pass(z)
+        pilot = pilot._replace(counter=chains.counter, stale=np.int64(0))
+        return Attempt(pilot, chains.kept, passed, last.number + 1)
+
+    def unfinished(last: Attempt) -> Any:
+        return ~last.passed & (last.number < MAX_ATTEMPTS) & fit.found & ~crowded
+
+    blank = Block(np.zeros((count, target.size)), np.zeros(count), np.full(count, 2 * IMPOSSIBLE))
+    unknown = Quality(adaptation.THINNINGS[-1], np.float64(np.inf))
+    zero = np.int64(0)
+    pilot = Pilot(mixture, blank, mixture, blank, unknown, zero, zero, zero)
+    kept = np.zeros((num_samples, num_chains, target.size + 1))
+    last = repeat(unfinished, attempt, Attempt(pilot, kept, np.False_, zero))
+
+    possible = last.pilot.best_block.log_target.max() > IMPOSSIBLE / 4
+    status = branch(
+        last.passed,
+        lambda: np.int64(Status.OK),
+        lambda: _diagnose(fit.unbounded, fit.found, crowded, possible),
+    )
+    states = last.kept.transpose(1, 0, 2).reshape(-1, target.size + 1)
+    params = _unknowns(equation, data, chart.to_z(states[:, :-1]))
+    return Draws(params, {}, status, {"lp": states[:, -1]}, several_peaks=several_peaks)
+
+
+def _fit(structure: Structure, data: Data) -> Fit:
+    if data is structure.data and structure.fit is not None:
+        return structure.fit
+    exact = structure.objective
+    rough = climb(
+        structure.equation, data, exact._replace(exact=np.False_), structure.geometry.centre
+    )
+    return climb(structure.equation, data, exact, rough.z)
+
+
+def _adapt(target: Target, pilot: Pilot, attempt: Any, patience: int, count: int) -> Pilot:
+    """Refit the mixture to its own proposals, with more components once one stops improving."""
+    last_round = pilot.rounds + ROUNDS_PER_ATTEMPT
+
+    def refit(pilot: Pilot) -> Mixture:
+        lone, cost = pilot.mixture.active == 1, pilot.quality.cost
+        quadratic = lone & ((pilot.rounds == 1) | ((pilot.rounds == 2) & (cost > 3)))
+        settled = (pilot.stale >= 1) | ((attempt > 0) & (pilot.rounds > 2))
+        enlarge = settled & (cost < np.inf) & (pilot.mixture.active < NUM_COMPONENTS)
+
+        def larger() -> Mixture:
+            exponential = variates(target.key, pilot.counter + 1, count, target.size)[1]
+            return adaptation.enlarge(pilot.best, pilot.best_block, exponential)
+
+        return branch(
+            quadratic,
+            lambda: adaptation.fit_quadratic(pilot.mixture, pilot.block),
+            lambda: branch(
+                enlarge, larger, lambda: adaptation.fit_moments(pilot.mixture, pilot.block)
+            ),
+        )
+
+    def step(pilot: Pilot) -> Pilot:
+        mixture = on_host(branch(pilot.rounds == 0, lambda: pilot.mixture, lambda: refit(pilot)))
+        block, _ = target.block(mixture, pilot.counter, count)
+        quality = adaptation.assess(block)
+        cost = pilot.quality.cost
+        # An old record may have been luck, so a recent mixture that comes close replaces it.
+        best, best_block, best_quality = branch(
+            (quality.cost <= 1.1 * cost) | (cost == np.inf),
+            lambda: (mixture, block, quality),
+            lambda: (pilot.best, pilot.best_block, pilot.quality),
+        )
+        progress = (quality.cost < 0.9 * cost) | (cost == np.inf) | (pilot.rounds < 3)
+        progress |= mixture.active > pilot.mixture.active
+        stale = (pilot.stale + 1) * ~progress
+        return Pilot(
+            mixture,
+            block,
+            best,
+            best_block,
+            best_quality,
+            pilot.rounds + 1,
+            stale,
+            pilot.counter + 2,
+        )
+
+    def unfinished(pilot: Pilot) -> Any:
+        cheap = (pilot.quality.thinning <= pilot.rounds.clip(0, 3)) & (attempt == 0)
+        return ~cheap & (pilot.stale < patience + 2 * attempt) & (pilot.rounds < last_round)
+
+    return repeat(unfinished, step, pilot)
+
+
+def _run(
+    target: Target,
+    pilot: Pilot,
+    thinning: Any,
+    num_chains: int,
+    num_samples: int,
+    report: Callable[[float], None] | None,
+) -> Chains:
+    count = len(pilot.block.z)
+    if num_chains * num_samples > 16 * count:
+        count = num_chains * -(-num_samples // 8)
+
+    def step(chains: Chains) -> Chains:
+        block, exponential = target.block(pilot.best, chains.counter, count)
+        chains = on_host(_walk(chains, block, exponential, thinning))
+        if report is not None:
+            report(min(1.0, float(chains.steps / (thinning * num_samples))))
+        return chains
+
+    chains = _start(pilot.best_block, pilot.counter, num_chains, num_samples)
+    return repeat(lambda chains: chains.steps < thinning * num_samples, step, chains)
+
+
+def _start(block: Block, counter: Any, num_chains: int, num_samples: int) -> Chains:
+    """Start each chain from its own part of the pilot block, resampled by weight."""
+    xp, log_weight = namespace(block), adaptation.log_weights(block).reshape(-1, num_chains)
+    # The proposals are in random order, so the weighted middle one is a weighted draw.
+    before = xp.exp(log_weight - log_weight.max(axis=0)).cumsum(axis=0)
+    chosen = (before >= before[-1] / 2).argmax(axis=0) * num_chains + np.arange(num_chains)
+    state = xp.column_stack([block.z, block.log_target])[chosen]
+    kept, empty = xp.broadcast_to(state, (num_samples, *state.shape)), np.float64(-np.inf)
+    return Chains(state, log_weight.ravel()[chosen], kept, np.int64(0), empty, empty, counter)
+
+
+@jax.jit
+def _walk(chains: Chains, block: Block, exponential: Array, thinning: Array) -> Chains:
+    """Accept or reject a block of proposals in turn, and keep every `thinning`-th state."""
+    num_samples, num_chains = chains.kept.shape[:2]
+    log_weight = adaptation.log_weights(block)
+    offers = jnp.stack([log_weight + exponential[:, -1], log_weight, jnp.arange(len(block.z))])
+    offers = offers.T.reshape(-1, num_chains, 3)
+
+    def accept(held: Array, offer: Array) -> tuple[Array, Array]:
+        held = jnp.where(offer[:, :1] > held[:, 1:2], offer, held)
+        return held, held[:, 2]
+
+    carried = jnp.column_stack([chains.log_weight] * 2 + [np.arange(-num_chains, 0)])
+    held, path = jax.lax.scan(accept, carried, offers)
+    states = jnp.concatenate([chains.state, jnp.column_stack([block.z, block.log_target])])
+    path = path.astype(int) + num_chains
+    due = (np.arange(num_samples) + 1) * thinning - 1 - chains.steps
+    inside = (due >= 0) & (due < len(path))
+    kept = jnp.where(inside[:, None, None], states[path[due * inside]], chains.kept)
+    return Chains(
+        state=states[path[-1]],
+        log_weight=held[:, 1],
+        kept=kept,
+        steps=chains.steps + len(path),
+        top=jnp.maximum(chains.top, log_weight.max()),
+        total=jnp.logaddexp(chains.total, jax.scipy.special.logsumexp(log_weight)),
+        counter=chains.counter + 1,
+    )
+
+
+def _diagnose(unbounded: Array, found: Array, crowded: Array, possible: Array) -> Array:
+    causes = [Status.IMPROPER, Status.NO_FIT, Status.MANY_PEAKS, Status.IMPOSSIBLE]
+    conditions = [unbounded, ~found, crowded, ~possible]
+    return namespace(conditions).select(
+        conditions, [np.int64(c) for c in causes], np.int64(Status.POOR_MIXING)
+    )
+
+
+@kernel
+def _unknowns(equation: Equation, data: Data, z: Array) -> dict[str, Array]:
+    return jax.vmap(functools.partial(equation.unknowns, data))(z)

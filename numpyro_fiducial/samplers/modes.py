@@ -1,0 +1,103 @@
+"""Look for peaks of the fiducial beyond the one that was climbed first."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..equation.arrays import namespace
+from ..equation.compiled import repeat
+from ..equation.core import Data, located
+from ..equation.density import IMPOSSIBLE
+from ..structure.fit import PROBE_KEY, Fit, climb, scattered
+from ..structure.record import Structure
+from .mixture import NUM_COMPONENTS, Component, Mixture, bent, choose, single
+
+MAX_CLIMBS = 12
+# A peak whose mass is this many e-folds below the largest is left out.
+NEGLIGIBLE = 12.0
+SLOTS = np.arange(NUM_COMPONENTS)
+
+
+class Search(NamedTuple):
+    """The peaks so far, and the height of each candidate that may belong to another."""
+
+    components: Component
+    log_masses: Any
+    promise: Any
+    climbs: Any
+
+
+def component_at(structure: Structure, fit: Fit) -> Component:
+    return bent(fit.z, fit.spread, fit.whiten, fit.log_det, structure.geometry.funnel)
+
+
+def search(
+    structure: Structure, data: Data, fit: Fit, log_target: Callable[[Any], Any], count: int
+) -> tuple[Mixture, Any]:
+    """A component for each peak, and whether there may be more than a mixture holds.
+
+    Candidates are exact fits to a few observations, mirror images and far points. The best
+    that a valley separates from every known peak is climbed, again and again.
+    """
+    xp, candidates = namespace(fit), _candidates(structure, data, fit, count)
+
+    def beyond_valley(promise: Any, peak: Any) -> Any:
+        halfway = log_target((candidates + peak) / 2)
+        return xp.where((promise > halfway + 0.5) & (promise > IMPOSSIBLE / 4), promise, -np.inf)
+
+    def step(state: Search) -> Search:
+        index = state.promise.argmax()
+        other = climb(structure.equation, data, structure.objective, candidates[index])
+        slot = _is_new(state, other) & ((state.log_masses > -np.inf).sum() == SLOTS)
+        return Search(
+            choose(slot, component_at(structure, other), state.components),
+            xp.where(slot, other.value + other.log_det, state.log_masses),
+            beyond_valley(xp.where(np.arange(count) == index, -np.inf, state.promise), other.z),
+            state.climbs + 1,
+        )
+
+    first = single(component_at(structure, fit))
+    log_masses = xp.where(SLOTS == 0, fit.value + fit.log_det, -np.inf)
+    promise = beyond_valley(log_target(candidates), fit.z)
+    state = Search(first.components, log_masses, promise, np.int64(0))
+    state = repeat(lambda s: (s.promise.max() > -np.inf) & (s.climbs < MAX_CLIMBS), step, state)
+    active, relative = (
+        (state.log_masses > -np.inf) | (SLOTS == 0),
+        state.log_masses - state.log_masses.max(),
+    )
+    weights = xp.nan_to_num(xp.exp(relative)) + active / 4
+    mixture = Mixture(state.components, weights / weights.sum(), active.sum(), first.tails)
+    return mixture, active.all()
+
+
+def _candidates(structure: Structure, data: Data, fit: Fit, count: int) -> Any:
+    xp, equation, quarter = namespace(fit), structure.equation, count // 4
+    generator, size = np.random.default_rng(PROBE_KEY), len(fit.z)
+    # A larger scale would fit any subset, by shrinking its noise, so scales stay as they are.
+    movable = ~structure.geometry.funnel.any(axis=0)
+    subsets = generator.integers(equation.num_rows, size=(quarter, max(1, movable.sum())))
+    slopes = xp.nan_to_num(fit.noise_slopes[subsets] * fit.unit * movable)
+    noise = xp.nan_to_num(xp.where(located(data), fit.noise, 0.0))[subsets]
+    gram = slopes @ slopes.mT
+    ridge = 1e-10 * (gram.max(axis=(1, 2), keepdims=True) + 1e-100) * np.eye(gram.shape[1])
+    steps = slopes.mT @ xp.linalg.solve(gram + ridge, noise[..., None])
+    flips = np.where(generator.random((quarter, size)) < max(0.3, 1 / size), -1.0, 1.0)
+    factors = np.exp(
+        generator.normal(size=(quarter, size)) * generator.integers(2, size=(quarter, size))
+    )
+    far = scattered(generator, np.full(size, np.nan), count - 3 * quarter)
+    far = xp.where(np.isnan(far), fit.z, np.where(equation.constrained, np.arcsinh(far), far))
+    return xp.concatenate([fit.z - steps[..., 0] * fit.unit, fit.z * flips, fit.z * factors, far])
+
+
+def _is_new(state: Search, fit: Fit) -> Any:
+    xp, known = namespace(state, fit), state.components
+    offsets = fit.z - known.centre
+    apart = xp.minimum(
+        ((known.whiten @ offsets[..., None]) ** 2).sum(axis=(1, 2)),
+        ((offsets @ fit.whiten.T) ** 2).sum(axis=1),
+    )
+    separate = ((apart > 6) | (state.log_masses == -np.inf)).all()
+    peak = fit.found & ~fit.deficient & ~fit.climbing
+    return separate & peak & (fit.value + fit.log_det > state.log_masses.max() - NEGLIGIBLE)

@@ -1,0 +1,215 @@
+"""Find where the likelihood is high, from any first guess and in any units.
+
+Steps are Gauss-Newton steps for the standardised noise w and its log slope l = log |∂w/∂y|. A
+first stage maximises the Gaussian stand-in `sum(l - w²/2)`, which no bounded or kinked noise
+law obstructs; a second maximises the likelihood itself, in the same metric.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..equation.compiled import batched, kernel, on_host, repeat
+from ..equation.core import MISSING, Data, Equation, Values, located
+from ..equation.density import IMPOSSIBLE, guarded, log_likelihood, violation
+from ..equation.inverse import by_row, invert, solved_noise
+from ..equation.noise import draw_pivots, host_law
+
+MAX_STEPS = 300
+STEP_LENGTHS = np.array([1, 0.5, 0.25, 0.08, 0.02, 2e-3, 1e-4, 2, 4, 16])
+DAMPINGS = np.array([1e-8, 1e-4, 1e-1])
+RANK_TOLERANCE = 3e-13
+PROBE_KEY = np.array([0x9E3779B9, 0x7F4A7C15], np.uint32)
+
+
+class Objective(NamedTuple):
+    """What a climb maximises.
+
+    Attributes
+    ----------
+    noise_centre, noise_spread
+        Standardise each row's pivot.
+    exact
+        The likelihood if true, else its Gaussian stand-in.
+    tilt, volume
+        Add `tilt @ z + volume * log |det ∂θ/∂z|`, which keeps the fit off the constraints.
+    carried
+        Noise that is held fixed.
+    """
+
+    noise_centre: Any
+    noise_spread: Any
+    exact: Any
+    tilt: Any
+    volume: Any
+    carried: Values
+
+
+class Fit(NamedTuple):
+    """A point of a climb. `spread` is a factor of the inverse metric, and `whiten` its inverse."""
+
+    z: Any
+    value: Any
+    spread: Any
+    whiten: Any
+    log_det: Any
+    unit: Any
+    noise: Any
+    noise_slopes: Any
+    deficient: Any
+    unbounded: Any
+    climbing: Any
+    steps: Any
+
+    @property
+    def found(self) -> Any:
+        return (self.value > -np.inf) & ~self.unbounded
+
+
+def stand_in(equation: Equation, data: Data, carried: Values | None = None) -> Objective:
+    """The first stage's objective, with the noise's centre and spread taken from draws."""
+    centres, spreads = {}, {}
+    for name in solved_noise(equation):
+        size = int(np.prod(equation.shape(name)))
+        alike = np.prod(host_law(equation, data, name).shape()) == 1
+        count = -(-512 // size) if alike else int(np.clip(2**23 // size, 16, 256))
+        draws = np.asarray(draw_pivots(equation, data, PROBE_KEY, count, [name])[name], float)
+        ordered = np.sort(draws.ravel()[:4096] if alike else draws, axis=0)
+        low, centres[name], high = ordered[(len(ordered) * np.array([0.16, 0.5, 0.84])).astype(int)]
+        spreads[name] = (high - low) / 2
+    centre, spread = by_row(equation, centres, np), by_row(equation, spreads, np)
+    tilt = np.zeros(equation.num_unknowns)
+    return Objective(centre, spread, np.False_, tilt, np.float64(0.5), carried or {})
+
+
+def standardized(
+    equation: Equation, data: Data, objective: Objective, z: Array
+) -> tuple[Array, Array]:
+    """w and l for each row; zero in the missing ones."""
+    params = equation.unknowns(data, z)
+    noise, log_slope = invert(equation, data, params, objective.carried)
+    pivots, slopes = dict(noise), dict.fromkeys(noise, jnp.ones(()))
+    for name in set(equation.shaped_noise) & set(solved_noise(equation)):
+        pivots[name], slopes[name] = jax.jvp(
+            lambda u, name=name: equation.pivots_from_noise(data, params, noise | {name: u})[name],
+            (noise[name],),
+            (jnp.ones_like(noise[name]),),
+        )
+    w = (by_row(equation, pivots) - objective.noise_centre) / objective.noise_spread
+    log_slope += jnp.log(by_row(equation, slopes) / objective.noise_spread)
+    if data.status is None:
+        return w, log_slope
+    return jnp.where(data.status == MISSING, 0.0, w), jnp.where(located(data), log_slope, 0.0)
+
+
+def climb(equation: Equation, data: Data, objective: Objective, start: Any) -> Fit:
+    """Step uphill until the gain is small next to the fiducial's own spread. Traceable."""
+
+    def step(fit: Fit) -> Fit:
+        return on_host(_step(equation, data, objective, fit.z, fit.steps))
+
+    first = on_host(_step(equation, data, objective, start, np.int64(0)))
+    return repeat(lambda fit: fit.climbing, step, first)
+
+
+def scattered(generator: np.random.Generator, z: np.ndarray, count: int) -> np.ndarray:
+    """Other first guesses: some coordinates of z replaced by either sign times a power of ten."""
+    shape = (count, len(z))
+    decades = generator.normal(size=shape) * generator.choice([1.0, 3.0, 7.0], (count, 1))
+    replaced = generator.choice([-1.0, 1.0], shape, p=[0.35, 0.65]) * 10.0**decades
+    return np.where(generator.random(shape) < max(0.5, 1 / len(z)), replaced, z)
+
+
+def best_of_many(
+    equation: Equation, data: Data, objective: Objective, fit: Fit, guess: np.ndarray
+) -> Fit:
+    """`fit`, or a clearly better one that is reached from other first guesses."""
+    generator = np.random.default_rng(PROBE_KEY)
+    starts = np.concatenate(
+        [scattered(generator, z, 96) for z in (guess, fit.z if fit.found else guess)]
+    )
+    # A constrained coordinate is already a logarithm.
+    starts = np.where(equation.constrained, np.arcsinh(starts), starts)
+    tried = 0
+    for start in starts[generator.permutation(len(starts))]:
+        other = climb(equation, data, objective, start)
+        if other.found and (not fit.found or other.value > fit.value + 0.5):
+            fit = other
+        tried += bool(other.value > -np.inf)
+        if tried >= 12:
+            break
+    return fit
+
+
+def _evaluate(
+    equation: Equation, data: Data, objective: Objective, z: Array
+) -> tuple[Array, tuple[Array, Array, Array]]:
+    """The objective; and w, l and the function whose gradient leads uphill."""
+    w, log_slope = standardized(equation, data, objective, z)
+    terms, noise = log_likelihood(equation, data, equation.unknowns(data, z), objective.carried)
+    extra = objective.tilt @ z + objective.volume * equation.log_volume(data, z)
+    gaussian, likelihood = (log_slope - w**2 / 2).sum() + extra, terms.sum() + extra
+    value = jnp.where(objective.exact, guarded(equation, data, likelihood, terms, noise), gaussian)
+    guide = jnp.where(
+        jnp.isfinite(likelihood), likelihood, -violation(equation, data, terms, noise)
+    )
+    value = jnp.where(jnp.isfinite(gaussian), value, -jnp.inf)
+    return value, (w, log_slope, jnp.where(objective.exact, guide, gaussian))
+
+
+@kernel
+def _step(equation: Equation, data: Data, objective: Objective, z: Array, steps: Array) -> Fit:
+    def pieces(z: Array) -> Any:
+        value, parts = _evaluate(equation, data, objective, z)
+        return parts, (value, parts[0], parts[1])
+
+    (dw, dl, gradient), (value, w, log_slope) = jax.jacfwd(pieces, has_aux=True)(z)
+    weight = jnp.where(objective.exact, jax.lax.rsqrt(1 + w**2 / 6), 1.0)
+    weight *= jnp.where(located(data), 1.0, 0.3)
+    prior = objective.volume * np.diag(equation.constrained)
+    rows = jnp.nan_to_num(jnp.concatenate([dw * weight[:, None], dl, prior]), posinf=0, neginf=0)
+    largest = jnp.abs(rows).max(axis=0)
+    scale = jnp.where(largest > 0, largest, 1.0)
+    _, singular, axes = jnp.linalg.svd(jnp.linalg.qr(rows / scale, mode="r"))
+    usable = singular > RANK_TOLERANCE * singular[0]
+    singular = jnp.where(usable, singular, jnp.maximum(singular[0], 1.0))
+    spread, whiten = axes.T / singular / scale[:, None], singular[:, None] * axes * scale
+
+    pull = jnp.where(usable, jnp.nan_to_num(gradient) @ spread, 0.0)
+    impossible = value < IMPOSSIBLE / 2
+    pull = jnp.where(impossible, pull / jnp.linalg.norm(pull), pull)
+    newton = spread @ pull
+    damped = (pull / (1 + DAMPINGS[:, None] * (singular[0] / singular) ** 2)) @ spread.T
+    # On a plateau one coordinate's step is huge, and would hold back all the others.
+    limited = jnp.clip(newton, -1 - jnp.abs(z), 1 + jnp.abs(z))
+    moves = [STEP_LENGTHS[:, None] * newton, damped, STEP_LENGTHS[:3, None] * limited]
+    trials = z + jnp.concatenate(moves)
+    values = batched(lambda t: _evaluate(equation, data, objective, t)[0], trials, data.y.size)
+    best = jnp.argmax(values)
+    gain = values[best] - value
+    improves = gain > 0
+    moved = jnp.where(improves, trials[best], z)
+
+    # The noise has shrunk to the rounding error of the data.
+    floor = jnp.where(data.y == 0, 1e-120, 30 * jnp.finfo(float).eps * jnp.abs(data.y))
+    unbounded = (located(data) & (-log_slope < jnp.log(floor))).any()
+    unfinished = improves & (impossible | (gain > 0.02) | (pull @ pull > 0.25))
+    unfinished &= ~(unbounded & (value > 0))
+    rms = jnp.sqrt(((rows / scale) ** 2).sum(axis=0) / located(data).sum())
+    return Fit(
+        z=moved,
+        value=jnp.maximum(value, values[best]),
+        spread=spread,
+        whiten=whiten,
+        log_det=-jnp.log(singular).sum() - jnp.log(scale).sum(),
+        unit=1 / jnp.where(rms > 0, rms * scale, 1.0),
+        noise=w + dw @ (moved - z),
+        noise_slopes=dw,
+        deficient=~usable.all(),
+        unbounded=unbounded,
+        climbing=unfinished & (steps < MAX_STEPS),
+        steps=steps + 1,
+    )
