@@ -22,7 +22,8 @@ from .equation.density import Jacobian, log_jacobian, log_likelihood, site_scale
 from .equation.inverse import carried_noise, closed_form, invert
 from .equation.program import Leaves, Program, trace_program
 from .errors import FiducialError
-from .likelihood import pointwise
+from .likelihood import event_dim, pointwise
+from .samplers.run import run
 from .simulation import forward_equation, noise_law, sample_noise, site_names
 from .structure.fit import PROBE_KEY
 from .structure.record import Structure
@@ -78,6 +79,8 @@ class BayesianModel:
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         call = self.make_call(args, kwargs)
+        own_args, own_kwargs = jax.tree.map(_in_callers_precision, (call.args, call.kwargs))
+        call = replace(call, args=own_args, kwargs=own_kwargs)
         program, leaves = trace_program(self.fn, call.args, call.kwargs)
         sites = site_names(self.fn, program)
         if not set(sites) <= set(program.names("observed")):
@@ -128,6 +131,12 @@ def _apart() -> Iterator[None]:
         yield
 
 
+def _in_callers_precision(leaf: Any) -> Any:
+    if not isinstance(leaf, np.ndarray):
+        return leaf
+    return leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)
+
+
 def _equal(first: Leaves, second: Leaves) -> bool:
     return all(map(np.array_equal, first, second))
 
@@ -155,8 +164,6 @@ def _require_density(structure: Structure) -> None:
 
 def _starting_values(structure: Structure) -> dict[str, np.ndarray]:
     """The fit or, where bounded noise rules that out, a draw from the fiducial."""
-    from .samplers.run import run
-
     equation, data, centre = structure.equation, structure.data, structure.geometry.centre
     params, possible = on_host(_at_centre(equation, data, centre))
     if possible and not equation.relaxed:
@@ -208,9 +215,9 @@ class Likelihood(Distribution):
 
     support = constraints.real
 
-    def __init__(self, shape: tuple[int, ...], terms: Callable[[Array], Array]) -> None:
-        self.terms = terms
-        super().__init__(batch_shape=shape, validate_args=False)
+    def __init__(self, shape: tuple[int, ...], event_dim: int, terms: Any) -> None:
+        self.terms, cut = terms, len(shape) - event_dim
+        super().__init__(shape[:cut], shape[cut:], validate_args=False)
 
     def log_prob(self, value: Array) -> Array:
         return self.terms(value)
@@ -258,8 +265,8 @@ def _declare_density(equation: Equation, leaves: Leaves, find: Callable[[], Know
 
     for name in equation.unknown_names:
         start = functools.partial(densities.start, name)
-        law = Weighted(_flat(equation, data, values, name), weight(name), start)
-        values[name] = numpyro.sample(name, law)
+        prior = Weighted(_flat(equation, data, values, name), weight(name), start)
+        values[name] = numpyro.sample(name, prior)
     for name in carried + [n for n in program.names("law") if n not in equation.noise_names]:
         values[name] = _declare_noise(equation, data, values, name, weight(name))
 
@@ -270,7 +277,8 @@ def _declare_density(equation: Equation, leaves: Leaves, find: Callable[[], Know
     _declare_variables(equation, data, values | noise)
     for site, observed in equation.unflatten(data.y).items():
         terms = functools.partial(densities.log_likelihood, values, site)
-        numpyro.sample(site, Likelihood(observed.shape, terms), obs=observed)
+        law = Likelihood(observed.shape, event_dim(densities.invertible(), site), terms)
+        numpyro.sample(site, law, obs=observed)
 
 
 def _declare_forward(equation: Equation, leaves: Leaves) -> None:

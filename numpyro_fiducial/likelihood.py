@@ -1,14 +1,21 @@
 """The pointwise log likelihood, as ArviZ's model comparison reads it."""
 
+import functools
+import math
+from typing import Any
+
 import jax
 import numpy as np
 from jax import Array
 
 from . import results
 from .equation import density
+from .equation.arrays import in_pieces
 from .equation.compiled import MAX_BATCH_ELEMENTS, kernel
 from .equation.core import Data, Equation, Values
+from .equation.implicit import num_elements
 from .equation.inverse import carried_noise
+from .errors import FiducialError
 from .limits import MAX_RESULT_VALUES, check_limit
 from .stored import recall, stored_noise, stored_unknowns
 from .structure.record import Structure
@@ -17,34 +24,53 @@ from .structure.record import Structure
 def log_likelihood(structure: Structure, idata: results.InferenceData) -> results.InferenceData:
     """`idata` with a `log_likelihood` group. Random effects are held at their draws."""
     equation, data = structure.equation, structure.data
+    for site in equation.site_names:
+        if 0 < event_dim(equation, site) == equation.program.aval("generated", site).ndim:
+            raise FiducialError(
+                f"The values of site {site!r} share their noise, so its likelihood has no term "
+                "for each observation. Put independent observations along a leading axis."
+            )
     params = stored_unknowns(equation, idata)
     effects = {name: stored_noise(idata, name) for name in carried_noise(equation)}
     layout = results.read(idata, "posterior")[equation.unknown_names[0]].shape[:2]
     count = layout[0] * layout[1]
     check_limit("likelihood terms", count * equation.num_rows, MAX_RESULT_VALUES, "Thin the draws.")
 
-    size = min(count, max(1, MAX_BATCH_ELEMENTS // equation.num_rows))
-    terms = np.empty((count, equation.num_rows))
-    for start in range(0, count, size):
-        index = np.arange(start, start + size) % count
-        batch = ({n: v[index] for n, v in draws.items()} for draws in (params, effects))
-        terms[start : start + size] = np.asarray(_terms(equation, data, *batch))[: count - start]
-
+    size = min(count, max(1, MAX_BATCH_ELEMENTS // num_elements(equation)))
+    terms = in_pieces(functools.partial(_terms, equation, data), size, params, effects)
     sites = pointwise(equation, terms.reshape(*layout, -1))
     known = results.read_dims(idata, "observed_data")
     dims = {name: known.get(name, [])[: value.ndim - 2] for name, value in sites.items()}
     return results.extend(idata, {"log_likelihood": sites}, dims=dims, drop=["log_likelihood"])
 
 
-def pointwise(equation: Equation, terms: Array | np.ndarray) -> Values:
+def pointwise(equation: Equation, terms: Any) -> Values:
     """The terms of the rows, along the last axis, as one term for each observation."""
-    sites = {}
+    sites, lead = {}, terms.shape[:-1]
     for name, rows in equation.rows.items():
-        shape, lead = equation.program.aval("generated", name).shape, terms.shape[:-1]
-        own = terms[..., rows].reshape(*lead, -1, *shape)
-        # A complex value has two rows.
-        sites[name] = own.squeeze(len(lead)) if own.shape[len(lead)] == 1 else own.sum(len(lead))
+        shape = equation.program.aval("generated", name).shape
+        batch = shape[: len(shape) - event_dim(equation, name)]
+        # A complex site's rows are its real parts and then its imaginary parts.
+        parts = (rows.stop - rows.start) // math.prod(shape)
+        own = terms[..., rows].reshape(*lead, parts, *batch, -1)
+        sites[name] = own.sum(axis=(len(lead), -1))
     return sites
+
+
+def event_dim(equation: Equation, site: str) -> int:
+    """How many trailing axes of a site make one observation, as those of a point in space do.
+
+    In a recursion each value is one observation, given those before it.
+    """
+    blocks: Any = equation.blocks
+    shape = equation.program.aval("generated", site).shape
+    if blocks is None or blocks.num_stages == 1:
+        return 0
+    stage = blocks.stage[equation.rows[site]][: math.prod(shape)].reshape(shape)
+    varying = [axis for axis in range(len(shape)) if np.diff(stage, axis=axis).any()]
+    if not varying or (varying[0] == 0 and not blocks.groups):
+        return 0
+    return len(shape) - varying[0]
 
 
 @kernel

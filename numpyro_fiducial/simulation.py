@@ -20,6 +20,7 @@ from .errors import FiducialError
 from .inputs import clean
 from .limits import MAX_RESULT_VALUES, check_limit
 from .stored import Seen, recall, shared_noise, stored_unknowns
+from .structure.counts import parameter_names, read_limits, read_parameter
 
 # One seed gives unrelated noise to a fit, a simulation and a prediction.
 SIMULATION_STREAM, PREDICTION_STREAM = 0x51A1, 0x9ED1
@@ -80,7 +81,7 @@ def simulate_sites(equation: Equation, leaves: Leaves, key: Any, params: Values)
     """One data set from a `forward_equation` and raw key data. Pure, for `jit` and `vmap`."""
     key = jax.random.fold_in(jax.random.wrap_key_data(key), SIMULATION_STREAM)
     batch = jax.tree.map(lambda value: jnp.asarray(value)[None], params)
-    sites = _draw_sites(equation, leaves, jax.random.key_data(key), batch, {}, 1, coupled=False)
+    sites = _draw_sites(equation, leaves, jax.random.key_data(key), batch, {}, 1)
     return {name: value[0] for name, value in sites.items()}
 
 
@@ -155,7 +156,10 @@ def predict(
     set_valued = "bounds" in results.group_names(idata)
 
     def draw(params: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        sites = _in_chunks(equation, leaves, key, params, seen, count, coupled=set_valued)
+        if set_valued:
+            sites = _count_quantiles(equation, leaves, key, params)
+        else:
+            sites = _in_chunks(equation, leaves, key, params, seen, count)
         return {name: value.reshape(*layout, *value.shape[1:]) for name, value in sites.items()}
 
     groups = {"posterior_predictive": draw(unknowns("posterior"))}
@@ -189,6 +193,36 @@ def _check_identified(
             )
 
 
+def _count_quantiles(
+    equation: Equation, leaves: Leaves, key: Any, params: Values
+) -> dict[str, np.ndarray]:
+    """Counts by their quantile functions, so that one key pairs the two ends of each set."""
+    from scipy import special, stats
+
+    parameter, trials = jax.device_get(_count_laws(equation, leaves, params))
+    kinds, uniform = parameter_names(equation), np.random.default_rng(key).random(parameter.shape)
+    parameter = np.where(kinds == "logits", special.expit(parameter), parameter)
+    rates, counts = kinds == "rate", np.empty(parameter.shape)
+    counts[:, rates] = stats.poisson.ppf(uniform[:, rates], parameter[:, rates])
+    counts[:, ~rates] = stats.binom.ppf(uniform[:, ~rates], trials[~rates], parameter[:, ~rates])
+    if not np.isfinite(counts).all():
+        raise FiducialError(
+            f"Site(s) {equation.site_names} have no law at these arguments. Give whole numbers "
+            "of trials, and exposures that are not negative."
+        )
+    return {
+        site: counts[:, rows].astype(int).reshape(-1, *equation.shape(site))
+        for site, rows in equation.rows.items()
+    }
+
+
+@kernel
+def _count_laws(equation: Equation, leaves: Leaves, params: Values) -> tuple[Any, Any]:
+    data = Data(leaves, None)
+    parameter = jax.vmap(lambda p: read_parameter(equation, data, equation.coordinates(data, p)))
+    return parameter(params), read_limits(equation, data)[1][0]
+
+
 def _stream(key: Any, purpose: int) -> np.ndarray:
     return np.random.SeedSequence([*np.asarray(key).tolist(), purpose]).generate_state(2)
 
@@ -200,7 +234,6 @@ def _in_chunks(
     params: Mapping[str, Any],
     seen: Mapping[str, Seen],
     count: int,
-    coupled: bool = False,
 ) -> dict[str, np.ndarray]:
     """A data set for each of `count` values of the unknowns, in bounded working memory."""
     size = min(count, max(1, MAX_BATCH_ELEMENTS // max(equation.num_rows, equation.num_noise)))
@@ -209,7 +242,7 @@ def _in_chunks(
         index = np.arange(start, start + size) % count
         batch = {name: value[index] for name, value in params.items()}
         known = {name: part._replace(values=part.values[index]) for name, part in seen.items()}
-        drawn = _draw_sites(equation, leaves, _stream(key, start), batch, known, size, coupled)
+        drawn = _draw_sites(equation, leaves, _stream(key, start), batch, known, size)
         for name, value in jax.device_get(drawn).items():
             if np.isnan(value).any():
                 raise FiducialError(
@@ -229,10 +262,9 @@ def _draw_sites(
     params: Values,
     seen: Mapping[str, Seen],
     count: int,
-    coupled: bool,
 ) -> Values:
-    """With `coupled`, one key gives ordered data at ordered unknowns, through the quantiles."""
-    names = [n for n in equation.noise_names if coupled or n not in equation.shaped_noise]
+    """A law that depends on the unknowns is sampled directly, which needs no quantile function."""
+    names = [n for n in equation.noise_names if n not in equation.shaped_noise]
     pivots = draw_pivots(equation, Data(leaves, None), key, count, names)
     return _generate(equation, leaves, key, params, pivots, seen, count=count)
 
@@ -253,9 +285,8 @@ def _generate(
     def one(key: Any, params: Values, pivots: Values, kept: Values) -> Values:
         values = dict(params)
         for index, name in enumerate(equation.noise_names):
-            if name in pivots:
-                noise = equation.noise_from_pivots(data, values, {name: pivots[name]})[name]
-            else:
+            noise = pivots.get(name)
+            if noise is None:
                 noise = sample_noise(equation, data, values, name, jax.random.fold_in(key, index))
             if name in seen:
                 old = recall(equation, leaves, values, name, kept[name])

@@ -9,6 +9,7 @@ from jax import Array
 from numpyro.infer.hmc import HMCState, hmc
 from numpyro.infer.util import ParamInfo
 
+from ..equation.arrays import namespace
 from ..equation.compiled import batched, kernel, on_host, repeat
 from ..equation.core import Data, Equation, Values, located
 from ..equation.density import Jacobian, log_jacobian, log_likelihood, site_scales
@@ -45,7 +46,7 @@ class Target(NamedTuple):
 
 
 class Chains(NamedTuple):
-    """Each chain's state, its draws so far, and its totals since warm-up."""
+    """Each chain's state, its draws so far, its totals since warm-up, and any hopeless fault."""
 
     state: HMCState
     positions: Values
@@ -53,6 +54,7 @@ class Chains(NamedTuple):
     diverging: Any
     divergences: Any
     steps: Any
+    fault: Any
 
 
 class Attempt(NamedTuple):
@@ -82,22 +84,21 @@ def draw(
     budget = max(1.0, SEGMENT_WORK / (num_chains * (equation.num_rows * width + 500)))
 
     def attempt(last: Attempt) -> Attempt:
-        xp = jnp if isinstance(last.number, jax.core.Tracer) else np
+        xp = namespace(last)
         acceptance, thinning = (xp.take(row, last.number) for row in (ACCEPTANCE, THINNING))
 
         def advance(chains: Chains) -> Chains:
             return _advance(equation, target, chains, acceptance, thinning, budget, block=block)
 
         def running(chains: Chains) -> Any:
-            return on_host(chains.state.i).min() < WARMUP + thinning * num_samples
+            unfinished = on_host(chains.state.i).min() < WARMUP + thinning * num_samples
+            return unfinished & (on_host(chains.fault).max() == Status.OK)
 
         chains = repeat(running, advance, _restart(equation, last.chains))
         draws, z = on_host(_collect(equation, target, chains, block=block))
-        positions, divergences, steps = on_host(
-            (chains.positions, chains.divergences, chains.steps)
-        )
+        divergences, steps = on_host((chains.divergences, chains.steps))
         transitions = num_chains * num_samples * thinning
-        mixed = chains_pass(xp.concatenate([z, positions["s"]], axis=-1))
+        mixed = chains_pass(xp.concatenate([z, on_host(chains.positions["s"])], axis=-1))
         mixed &= divergences.sum() <= MAX_DIVERGENT_SHARE * transitions
         status = xp.where(mixed | (draws.status != Status.OK), draws.status, Status.POOR_MIXING)
         hopeless = (last.number > 0) & (steps.sum() > HOPELESS_STEPS * transitions)
@@ -109,7 +110,7 @@ def draw(
 
     chains = _start(equation, target, key, starts, block=block, shape=(num_chains, num_samples))
     draws = Draws({}, {}, np.int64(Status.POOR_MIXING), {})
-    if isinstance(chains.steps, jax.core.Tracer):  # a traced loop needs its final shapes at once
+    if namespace(chains) is jnp:  # a traced loop needs its final shapes at once
         blank = jax.eval_shape(lambda: _collect(equation, target, chains, block=block)[0])
         draws = jax.tree.map(jnp.zeros_like, blank)._replace(status=draws.status)
     return repeat(failing, attempt, Attempt(np.int64(0), chains, draws, np.False_)).draws
@@ -202,7 +203,7 @@ def _start(
     states = jax.lax.map(one, (scatter, jax.random.split(second, shape[0])))
     positions = {"z": jnp.zeros((*shape, size)), "s": jnp.zeros((*shape, extra))}
     zero = jnp.zeros(shape[0], int)
-    return Chains(states, positions, jnp.zeros(shape), jnp.zeros(shape, bool), zero, zero)
+    return Chains(states, positions, jnp.zeros(shape), jnp.zeros(shape, bool), zero, zero, zero)
 
 
 @kernel
@@ -248,39 +249,41 @@ def _advance(
                 chain.diverging.at[slot].set(state.diverging),
                 chain.divergences + (kept & state.diverging),
                 chain.steps + kept * state.num_steps,
+                chain.fault,
             )
 
         def running(carry: tuple[Any, Chains]) -> Array:
             return (carry[0] < budget) & (carry[1].state.i < last)
 
-        return jax.lax.while_loop(running, step, (0, chain))[1]
+        chain = jax.lax.while_loop(running, step, (0, chain))[1]
+        return chain._replace(fault=_fault(equation, target, block, chain.state))
 
     return jax.lax.map(one, chains)
+
+
+def _fault(equation: Equation, target: Target, block: Block, state: HMCState) -> Array:
+    """The status of a chain that no further attempt would cure."""
+    data, (z, carried, _) = target.data, _locate(equation, target, block, state.z)
+    log_scale = -invert(equation, data, equation.unknowns(data, z), carried).log_slope
+    # Noise as small as the rounding error of the data marks a perfect fit.
+    collapsed = located(data) & (log_scale < jnp.log(100 * jnp.finfo(float).eps * jnp.abs(data.y)))
+    faults = [~jnp.isfinite(state.potential_energy), collapsed.any()]
+    return jnp.select(faults, [np.int64(Status.IMPOSSIBLE), np.int64(Status.IMPROPER)], Status.OK)
 
 
 @kernel
 def _collect(
     equation: Equation, target: Target, chains: Chains, *, block: Block
 ) -> tuple[Draws, Array]:
-    """The draws, with a status for the faults that no further attempt would cure; and z."""
-    data = target.data
+    """The draws, and their coordinates z by chain."""
 
-    def one(x: Values) -> Any:
+    def one(x: Values) -> tuple[Array, Values, Values]:
         z, carried, _ = _locate(equation, target, block, x)
-        params = equation.unknowns(data, z)
-        # Noise that is as small as the rounding error of the data marks a perfect fit.
-        log_scale = -invert(equation, data, params, carried).log_slope
-        floor = jnp.log(30 * jnp.finfo(float).eps * jnp.abs(data.y))
-        return z, params, carried, (located(data) & (log_scale < floor)).any()
+        return z, equation.unknowns(target.data, z), carried
 
     count = chains.potential.size
     flat = jax.tree.map(lambda x: x.reshape(count, x.shape[-1]), chains.positions)
-    elements = data.y.size * (1 + block.dense * (len(block.locations) + flat["s"].shape[1]))
-    z, params, carried, collapsed = batched(one, flat, elements)
-    status = jnp.select(
-        [collapsed.mean() > 0.1, ~jnp.isfinite(chains.potential).all()],
-        [Status.IMPROPER, Status.IMPOSSIBLE],
-        Status.OK,
-    )
+    width = 1 + block.dense * (len(block.locations) + flat["s"].shape[1])
+    z, params, carried = batched(one, flat, equation.num_rows * width if target.effects else 1)
     stats = {"lp": -chains.potential.ravel(), "diverging": chains.diverging.ravel()}
-    return Draws(params, carried, status, stats), z.reshape(*chains.potential.shape, -1)
+    return Draws(params, carried, chains.fault.max(), stats), z.reshape(*chains.potential.shape, -1)

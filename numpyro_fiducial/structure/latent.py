@@ -10,12 +10,15 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.scipy.linalg import solve_triangular
 from numpyro.distributions import biject_to
+from scipy.special import logit, ndtr
 
+from ..distributions.tails import from_logit
 from ..equation.compiled import kernel, on_host
 from ..equation.core import Data, Equation, Values
 from ..equation.density import Jacobian, log_noise_density, site_scales
 from ..equation.inverse import carried_noise
 from ..equation.noise import draw_pivots
+from ..errors import FiducialError
 from ..samplers.draws import Status, failure
 from .fit import PROBE_KEY, Objective, best_of_many, climb, stand_in, standardized
 from .record import Geometry, Structure
@@ -25,6 +28,7 @@ FEW_EFFECTS = 16
 MAX_DENSE_BLOCK = 150
 MAX_DENSE_ENTRIES = 4_000_000
 NONLINEAR_STEPS = 3
+SIGMA_LEVELS = ndtr(np.array([-1.0, 0.0, 1.0]))
 
 
 class Effects(NamedTuple):
@@ -85,12 +89,8 @@ class Conditional(NamedTuple):
 def classify_latent(equation: Equation, data: Data, guess: np.ndarray) -> Structure:
     """The structure of an equation with random effects, from any first guess."""
     pivots = draw_pivots(equation, data, PROBE_KEY, 256, carried_noise(equation))
-    noise, free = on_host(_prior_draws(equation, data, guess, pivots))
-    centres, spreads = {}, {}
-    for name, draws in free.items():
-        low, centres[name], high = np.quantile(draws, [0.16, 0.5, 0.84], axis=0)
-        spreads[name] = (high - low) / 2
-    objective = stand_in(equation, data, {name: draws[0] for name, draws in noise.items()})
+    noise, centres, spreads = on_host(_survey(equation, data, guess, pivots))
+    objective = stand_in(equation, data, noise)
     fit = best_of_many(equation, data, objective, climb(equation, data, objective, guess), guess)
     if not fit.found:
         raise failure(equation, Status.IMPROPER if fit.unbounded else Status.NO_FIT)
@@ -111,16 +111,21 @@ def classify_latent(equation: Equation, data: Data, guess: np.ndarray) -> Struct
 
 
 @kernel
-def _prior_draws(equation: Equation, data: Data, z: Array, pivots: Values) -> tuple[Values, Values]:
-    """Standard noise, and its unconstrained form."""
+def _survey(equation: Equation, data: Data, z: Array, pivots: Values) -> tuple[Values, ...]:
+    """One draw of the standard noise; and its centre and spread, once it is unconstrained."""
     params = equation.unknowns(data, z)
-
-    def one(pivots: Values) -> tuple[Values, Values]:
-        noise = equation.noise_from_pivots(data, params, pivots)
-        laws = {name: equation.law(data, params | noise, name) for name in noise}
-        return noise, {name: biject_to(laws[name].support).inv(noise[name]) for name in noise}
-
-    return jax.vmap(one)(pivots)
+    draws = jax.vmap(lambda pivots: equation.noise_from_pivots(data, params, pivots))(pivots)
+    noise, centres, spreads = {name: value[0] for name, value in draws.items()}, {}, {}
+    for name, value in noise.items():
+        law = equation.law(data, params | noise, name)
+        free = biject_to(law.support).inv
+        try:
+            logits = np.multiply.outer(logit(SIGMA_LEVELS), np.ones(value.shape))
+            low, centres[name], high = free(from_logit(law, jnp.asarray(logits)))
+        except FiducialError:  # a law without quantiles
+            low, centres[name], high = jnp.quantile(free(draws[name]), SIGMA_LEVELS, axis=0)
+        spreads[name] = (high - low) / 2
+    return noise, centres, spreads
 
 
 def carried_at(
