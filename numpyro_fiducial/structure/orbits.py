@@ -10,14 +10,15 @@ from jax import Array
 from ..equation.arrays import in_pieces, take
 from ..equation.compiled import MAX_BATCH_ELEMENTS, batched, kernel, on_host
 from ..equation.core import Data, Equation, Values
-from ..equation.inverse import carried_noise, closed_form, invert
+from ..equation.inverse import by_row, carried_noise, closed_form, invert
 from ..equation.noise import draw_pivots
 from ..equation.solve import solve
 from .order import EPS, NUM_NOISE, Probes, full_coordinates, unknowns_at
 from .record import Structure
 
 KEY = np.uint32([0, 1])
-PIECE = 256
+PIECE = 128
+_ROLES = ("generated", "law", "constraint")
 
 # The true values tried: whether each is near the fit or near z = 0, and the log of the factor
 # that widens it. Wide ones reach a fold far from the fit, whatever the data's units.
@@ -30,7 +31,18 @@ def make_probes(structure: Structure) -> list[Probes] | None:
     geometry = structure.geometry
     if structure.explicit_group:
         return [_by_group_law(geometry.centre, geometry.unit, geometry.funnel)]
-    return _by_solving(structure)
+    # Solving is slow, and its outcome does not depend on the observed values. Those of a like
+    # data set serve again.
+    program, key = structure.equation.program, (make_probes, structure.equation)
+    read = {v for r in _ROLES for name in program.names(r) for v in program.sources(r, name)}
+    pairs = zip(structure.data.leaves, program.leaf_inputs, strict=True)
+    fixed = [np.asarray(leaf).tobytes() for leaf, var in pairs if var in read]
+    old_fixed, old, probes = program.kernels.get(key, (None, geometry, None))
+    shift = np.abs(geometry.centre - old.centre) / np.minimum(geometry.unit, old.unit)
+    if fixed != old_fixed or not (shift < 10).all():
+        probes = _by_solving(structure)
+        program.kernels[key] = fixed, geometry, probes
+    return probes
 
 
 @functools.lru_cache(maxsize=8)
@@ -82,24 +94,33 @@ def _by_solving(structure: Structure) -> list[Probes] | None:
     centre, unit = structure.geometry.centre, structure.geometry.unit
     size, generator = len(centre), np.random.default_rng(0)
     work = equation.num_rows * size
-    count = 8 if work > 5000 else 16 if size == 1 or work > 200 else 24
+    count = 8 if work > 5000 else 16 if size == 1 or structure.group else 24
 
     # A stride is an e-fold of a scale, or of the odds of a correlation.
     stride = np.where(equation.constrained, 1.0, np.clip(1.0, unit, 100 * unit))
-    pivots = _orbit(structure, data, count, np.where(equation.constrained, 1.0, unit))
+    pivots = _orbit(
+        structure, data, count, np.where(equation.constrained, np.minimum(unit, 1.0), unit)
+    )
     if pivots is None:
         return None
     has_edge, is_shift = _explore(structure, data, {name: u[0] for name, u in pivots.items()})
     if has_edge:
         return None
 
-    near = [centre, *(centre + unit * generator.uniform(-1.5, 1.5, (2, size)))]
+    near = [centre, *(centre + np.minimum(unit, stride) * generator.uniform(-1.5, 1.5, (2, size)))]
     origin = np.where(is_shift, 0.0, generator.uniform(-0.3, 0.3, size))
     far = [centre + ~is_shift * stride * length for length in (5, 13, -6)] if size > 1 else []
     truth = np.array([*near, origin, *far])
     anchor, first, second = np.indices((len(truth), count, count)).reshape(3, -1)
     y = on_host(_generate(equation, data, truth, pivots))
     z = _roots(structure, data, pivots, y, truth[anchor], anchor * count + first, second)
+    # A search that went astray starts again from the solution for other noise.
+    for offset in (1, 2, 3):
+        other = np.roll(z.reshape(-1, count, size), offset, axis=1).reshape(z.shape)
+        lost = np.flatnonzero(np.isnan(z[:, 0]) & ~np.isnan(other[:, 0]) & (anchor <= len(near)))
+        if 0 < len(lost) <= len(z) / 8:
+            pair = (anchor * count + first)[lost], second[lost]
+            z[lost] = _roots(structure, data, pivots, y, other[lost], *pair)
     z = z.reshape(len(truth), count, count, size)
     # Far away the solver may fail where a solution exists; `_explore` answers for those parts.
     unsolved = np.isnan(z[..., 0]).mean(axis=(1, 2))
@@ -125,7 +146,7 @@ def _orbit(structure: Structure, data: Data, count: int, step: np.ndarray) -> Va
     has_inverse = closed_form(equation) is not None or equation.blocks is not None
     if structure.group and has_inverse and not carried_noise(equation):
         shape = (2 * count, len(centre))
-        steps = generator.choice([-1, 1], shape) * 10 ** generator.uniform(-1, 0.4, shape)
+        steps = generator.choice([-1, 1], shape) * 10 ** generator.uniform(-1, 0.2, shape)
         pivots = on_host(pivots_at(equation, data, centre + step * steps))
         finite = [np.isfinite(u).reshape(len(u), -1).all(axis=1) for u in pivots.values()]
         chosen = np.flatnonzero(np.all(finite, axis=0))
@@ -205,13 +226,13 @@ def _explore(structure: Structure, data: Data, pivots: Values) -> tuple[bool, np
     speeds = on_host(_speeds(structure.equation, data, points, axes, pivots))
     speeds = np.where(valid & (speeds > 0), speeds, np.nan).reshape(size, -1)
     ratios = speeds / speeds[:, :1]
-    return bool((ratios < 1e-3).any()), (np.abs(ratios - 1) < 1e-3).all(axis=1)
+    return bool((ratios < 1e-3).any()), (np.abs(ratios - 1) < 0.1).all(axis=1)
 
 
 @kernel
 def _speeds(equation: Equation, data: Data, points: Array, axes: Array, pivots: Values) -> Array:
     """How fast a step along each axis moves the data, in units of the noise's effect on them."""
-    generator = np.random.default_rng(0)
+    generator, plan = np.random.default_rng(0), closed_form(equation)
     real = [name for name, u in pivots.items() if jnp.issubdtype(u.dtype, jnp.floating)]
     shake = {name: generator.uniform(1, 2, pivots[name].shape) for name in real}
 
@@ -224,9 +245,19 @@ def _speeds(equation: Equation, data: Data, points: Array, axes: Array, pivots: 
             return equation.generate(data, params, noise)
 
         varied = {name: pivots[name] for name in real}
-        _, linear = jax.linearize(generate, z, varied)
+        y, linear = jax.linearize(generate, z, varied)
         motion = linear(axis, jax.tree.map(jnp.zeros_like, varied))
-        ratio = jnp.abs(motion / linear(jnp.zeros_like(z), shake))
-        return jnp.where(jnp.isfinite(ratio), ratio, 0.0).max()
+        if plan is not None and not plan.carried:
+            # Rows that share noise move together, which only the inverse takes apart.
+            params = equation.unknowns(data, z)
+
+            def pivot_rows(y: Array) -> Array:
+                noise = invert(equation, data._replace(y=y), params, {}).noise
+                return by_row(equation, equation.pivots_from_noise(data, params, noise))
+
+            ratio = jax.jvp(pivot_rows, (y,), (motion,))[1]
+        else:
+            ratio = motion / linear(jnp.zeros_like(z), shake)
+        return jnp.where(jnp.isfinite(ratio), jnp.abs(ratio), 0.0).max()
 
     return batched(one, (points, axes), equation.num_noise)
