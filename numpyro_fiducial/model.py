@@ -1,12 +1,10 @@
 """`FiducialModel`: the front through which a user's function reaches the engine."""
 
-import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
-import jax
 import numpy as np
 
 from . import adapters, calls, derived, haar, likelihood, options, posterior, simulation
@@ -18,25 +16,13 @@ from .inputs import as_key, check_count, check_probability, clean
 from .problem import Declared, Problem, Sampler, with_statistics
 from .region import region
 from .results import InferenceData
+from .settings import in_float64
 from .structure.classify import classify
 from .structure.explanation import Explanation, explain
 from .structure.record import Structure
 from .tolerance import tolerance_interval
 
-Method = TypeVar("Method", bound=Callable[..., Any])
-
 SAMPLING_OPTIONS = ("num_samples", "num_chains", "precision", "keep_noise", "progress_bar")
-
-
-def in_float64(method: Method) -> Method:
-    """Run a method in float64, on this thread only, leaving the caller's setting alone."""
-
-    @functools.wraps(method)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        with jax.enable_x64(True), jax.numpy_rank_promotion("allow"):
-            return method(*args, **kwargs)
-
-    return wrapped  # type: ignore[return-value]
 
 
 class FiducialModel:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from ..equation.arrays import namespace
+from ..equation.compiled import repeat
 from ..equation.density import IMPOSSIBLE
 from .mixture import (
     FIRST_TAILS,
@@ -18,6 +19,7 @@ from .mixture import (
     Component,
     Mixture,
     choose,
+    full_power,
     log_shares,
     moved,
     pick,
@@ -28,7 +30,7 @@ from .mixture import (
 LEAST_TAILS = np.array([0.1, 0.16, 0.015])
 THINNINGS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256])
 # The autocorrelation time that is aimed at, in the bulk and in each tail.
-AIMS = np.where(THINNINGS < 16, 1.45, 2.2)
+AIMS = np.where(THINNINGS < 16, 1.55, 2.2)
 
 
 class Block(NamedTuple):
@@ -62,15 +64,32 @@ def assess(block: Block) -> Quality:
     # A small reference sample errs in its mean, which the whole block knows better.
     leave = (leave * weight.mean() / (weight[:48].mean() + 1e-300)).clip(weight.mean(), 1 - 1e-9)
     stay = xp.exp(THINNINGS[:, None] * xp.log(1 - leave))
-    # Limits depend on the tails of each coordinate, where states are held longest.
-    offset = block.z - share @ block.z
-    far = offset / (share @ xp.abs(offset))
-    regions = xp.column_stack([xp.ones(len(far)), far > 2, far < -2]) * share[:, None]
+    regions = _regions(block.z, share)
     times = ((1 + stay) / (1 - stay)) @ regions / (regions.sum(axis=0) + 0.002)
     # If a few states carry all the weight, nothing can be predicted.
     times = xp.where((share @ share < 0.1) & (log_weight.max() > IMPOSSIBLE / 4), times, np.inf)
     thinning = xp.where(times.max(axis=1) <= AIMS, THINNINGS, THINNINGS[-1]).min()
     return Quality(thinning, times[0, 0])
+
+
+def holding_time(z: Any) -> Any:
+    """The autocorrelation time that repeated states cause, in the worst of the bulk and tails.
+
+    `z` has the shape (draw, chain, p).
+    """
+    xp, steps = namespace(z), np.arange(len(z))[:, None]
+    fresh = xp.concatenate([np.ones((1, z.shape[1]), bool), z[1:, :, 0] != z[:-1, :, 0]])
+    latest = np.maximum.accumulate if xp is np else jax.lax.cummax
+    age = steps - latest(xp.where(fresh, steps, 0))
+    regions = _regions(z.reshape(age.size, -1), np.full(age.size, 1 / age.size))
+    return ((2 * age.ravel() + 1) @ regions / (regions.sum(axis=0) + 0.002)).max()
+
+
+def _regions(z: Any, share: Any) -> Any:
+    """Each state's share, in columns for the bulk and for both tails of each coordinate."""
+    xp, offset = namespace(z, share), z - share @ z
+    far = offset / (share @ xp.abs(offset))
+    return xp.column_stack([xp.ones(len(far)), far > 2, far < -2]) * share[:, None]
 
 
 def fit_quadratic(mixture: Mixture, block: Block) -> Mixture:
@@ -110,12 +129,41 @@ def fit_moments(mixture: Mixture, block: Block) -> Mixture:
     plain = xp.exp(log_weight - log_weight.max())
     clipped = xp.exp(xp.minimum(log_weight - xp.sort(log_weight)[-elite], 0.0))
     weight = xp.where(plain.sum() ** 2 / (plain @ plain) > 2 * elite, plain, clipped)
-    weight = xp.nan_to_num(weight) / xp.nan_to_num(weight).sum()
+    return _maximize(mixture, block.z, xp.nan_to_num(weight) / xp.nan_to_num(weight).sum())
 
-    def update(component: Component, prior: Any) -> tuple[Component, Any]:
-        white, log_stretch = straighten(component, block.z)
-        shares = xp.stack(log_shares(white, mixture.tails)) - log_stretch - block.log_proposal
-        shares = xp.nan_to_num(xp.exp(shares) * prior * weight, posinf=0.0)
+
+def fit_chains(mixture: Mixture, z: Any, log_target: Any, exponential: Any) -> Mixture:
+    """Refit to a run's own draws, which show the narrow ridges that a pilot block seldom meets."""
+    _, log_proposal = responsibilities(mixture, z)
+    mixture = enlarge(mixture, Block(z, log_proposal, log_target), exponential)
+
+    def step(state: tuple[Mixture, Any]) -> tuple[Mixture, Any]:
+        return _maximize(state[0], z, np.full(len(z), 1 / len(z))), state[1] + 1
+
+    return repeat(lambda state: state[1] < 10, step, (mixture, np.int64(0)))[0]
+
+
+def responsibilities(mixture: Mixture, z: Any) -> tuple[Any, Any]:
+    """The part of each state that each slot's three shares explain; and its log density."""
+    xp = namespace(mixture, z)
+
+    def terms(component: Component, weight: Any) -> Any:
+        white, log_stretch = straighten(component, z)
+        return xp.stack(log_shares(white, mixture.tails)) - log_stretch + xp.log(weight)
+
+    logs = _each(terms, mixture.components, mixture.weights)
+    top = logs.max(axis=(0, 1))
+    parts = xp.exp(logs - top)
+    total = parts.sum(axis=(0, 1))
+    return xp.nan_to_num(parts / total), top + xp.log(total)
+
+
+def _maximize(mixture: Mixture, z: Any, weight: Any) -> Mixture:
+    """One EM step, shrunk towards the present components where they have few states."""
+    xp, size = namespace(mixture, z, weight), z.shape[1]
+
+    def update(component: Component, shares: Any) -> tuple[Component, Any]:
+        white, _ = straighten(component, z)
         white = xp.where(shares.sum(axis=0)[:, None] > 0, white, 0.0)
         radius = (white**2).sum(axis=1)
         pull = (
@@ -133,17 +181,17 @@ def fit_moments(mixture: Mixture, block: Block) -> Mixture:
         )
         return moved(component, trust * mean, axes, variances), shares.sum(axis=1)
 
-    components, shares = _each(update, mixture.components, mixture.weights)
+    components, shares = _each(update, mixture.components, responsibilities(mixture, z)[0] * weight)
     weights = xp.where(mixture.weights > 0, shares.sum(axis=1) + 0.01, 0.0)
     tails = xp.maximum(shares.sum(axis=0), LEAST_TAILS)
     return Mixture(components, weights / weights.sum(), mixture.active, tails / tails.sum())
 
 
 def enlarge(mixture: Mixture, block: Block, exponential: Any) -> Mixture:
-    """Fill the idle slots with narrower components, at states that the mixture underweights."""
+    """Fill the idle and the lightest slots with components at states that are underweighted."""
     xp, size = namespace(mixture, block, exponential), block.z.shape[1]
     rank = 2 * log_weights(block) - xp.log(exponential[:, 0])
-    seeds = block.z[xp.argsort(-rank)[:NUM_COMPONENTS]]
+    seeds = block.z[xp.argsort(-rank)[: 2 * NUM_COMPONENTS : 2]]
     whites = _each(lambda component: straighten(component, seeds)[0], mixture.components)
     distances = xp.nan_to_num((whites**2).sum(axis=2), nan=np.inf)
     nearest = xp.where(mixture.weights[:, None] > 0, distances, np.inf).argmin(axis=0)
@@ -152,10 +200,11 @@ def enlarge(mixture: Mixture, block: Block, exponential: Any) -> Mixture:
     def seed(component: Component, white: Any, slot: Any) -> Component:
         # Heavy-tailed noise puts narrow ridges at small scales, which a bent component misses.
         fresh = moved(component, white, np.eye(size), np.full(size, 0.6))
-        return fresh._replace(funnel=fresh.funnel * (slot % 4 != 0), power=fresh.power * (slot % 2))
+        power = full_power(fresh.funnel) * (slot % 3) / 2
+        return fresh._replace(funnel=fresh.funnel * (slot % 3 != 0), power=power)
 
     fresh = _each(seed, pick(mixture, nearest), whites[nearest, slots], slots)
-    idle = slots >= mixture.active
+    idle = mixture.weights <= xp.sort(mixture.weights)[2]
     weights = xp.where(idle, 1.0 / NUM_COMPONENTS, mixture.weights / 2)
     components = choose(idle, fresh, mixture.components)
     return Mixture(components, weights / weights.sum(), np.int64(NUM_COMPONENTS), mixture.tails)

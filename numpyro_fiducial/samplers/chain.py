@@ -25,7 +25,8 @@ from .draws import Draws, Status
 from .mixture import NUM_COMPONENTS, Mixture, propose, single, variates
 
 PILOT_SIZE = 1024
-MAX_ATTEMPTS = 3
+# Each attempt multiplies the thinning that its pilot block suggests by one of these.
+CAUTION = np.array([1, 2, 5, 16])
 ROUNDS_PER_ATTEMPT = 30
 
 
@@ -97,13 +98,19 @@ def draw(
     if targets.suits_base_noise(structure):
         chart, component = targets.base_noise(structure, data, fit)
         mixture = single(component)
+    elif structure.heavy_tailed and structure.geometry.funnel.any():
+        mixture = modes.add_ridges(structure, data, fit, mixture, chart.log_density, count)
     target = Target(chart.log_density, key, equation.num_unknowns)
     # A round of adaptation is worth while only if it costs less than the thinning that it saves.
     patience = 1 + int(np.log2(1 + num_chains * num_samples / count))
 
     def attempt(last: Attempt) -> Attempt:
-        pilot = _adapt(target, last.pilot, last.number, patience, count)
-        thinning = pilot.quality.thinning * 3**last.number
+        pilot = branch(
+            (last.pilot.quality.cost < np.inf) & (num_chains * num_samples >= 200),
+            lambda: _learn_from_run(target, last.pilot, last.kept),
+            lambda: _adapt(target, last.pilot, patience, count),
+        )
+        thinning = pilot.quality.thinning * namespace(last.number).asarray(CAUTION)[last.number]
         chains = branch(
             pilot.quality.cost < np.inf,
             lambda: _run(target, pilot, thinning, num_chains, num_samples, report),
@@ -113,11 +120,14 @@ def draw(
         # No single proposal may deserve more than a small share of the draws.
         heaviest = np.log(max(0.004, 8 / (num_chains * num_samples)))
         passed = (chains.steps > 0) & (chains.top < chains.total + heaviest) & chains_pass(z)
+        # Where it is affordable, more than half of the draws are to be effective.
+        brisk = adaptation.holding_time(chains.kept[..., :-1]) < 1.8
+        passed &= brisk | (last.number > 0) | (thinning > 12) | (num_chains * num_samples < 1000)
         pilot = pilot._replace(counter=chains.counter, stale=np.int64(0))
         return Attempt(pilot, chains.kept, passed, last.number + 1)
 
     def unfinished(last: Attempt) -> Any:
-        return ~last.passed & (last.number < MAX_ATTEMPTS) & fit.found & ~crowded
+        return ~last.passed & (last.number < len(CAUTION)) & fit.found & ~crowded
 
     blank = Block(np.zeros((count, target.size)), np.zeros(count), np.full(count, 2 * IMPOSSIBLE))
     unknown = Quality(adaptation.THINNINGS[-1], np.float64(np.inf))
@@ -147,15 +157,14 @@ def _fit(structure: Structure, data: Data) -> Fit:
     return climb(structure.equation, data, exact, rough.z)
 
 
-def _adapt(target: Target, pilot: Pilot, attempt: Any, patience: int, count: int) -> Pilot:
+def _adapt(target: Target, pilot: Pilot, patience: int, count: int) -> Pilot:
     """Refit the mixture to its own proposals, with more components once one stops improving."""
     last_round = pilot.rounds + ROUNDS_PER_ATTEMPT
 
     def refit(pilot: Pilot) -> Mixture:
         lone, cost = pilot.mixture.active == 1, pilot.quality.cost
         quadratic = lone & ((pilot.rounds == 1) | ((pilot.rounds == 2) & (cost > 3)))
-        settled = (pilot.stale >= 1) | ((attempt > 0) & (pilot.rounds > 2))
-        enlarge = settled & (cost < np.inf) & (pilot.mixture.active < NUM_COMPONENTS)
+        enlarge = (pilot.stale >= 1) & (cost < np.inf) & (pilot.mixture.active < NUM_COMPONENTS)
 
         def larger() -> Mixture:
             exponential = variates(target.key, pilot.counter + 1, count, target.size)[1]
@@ -195,10 +204,25 @@ def _adapt(target: Target, pilot: Pilot, attempt: Any, patience: int, count: int
         )
 
     def unfinished(pilot: Pilot) -> Any:
-        cheap = (pilot.quality.thinning <= pilot.rounds.clip(0, 3)) & (attempt == 0)
-        return ~cheap & (pilot.stale < patience + 2 * attempt) & (pilot.rounds < last_round)
+        cheap = pilot.quality.thinning <= pilot.rounds.clip(0, 3)
+        return ~cheap & (pilot.stale < patience) & (pilot.rounds < last_round)
 
     return repeat(unfinished, step, pilot)
+
+
+def _learn_from_run(target: Target, pilot: Pilot, kept: Any) -> Pilot:
+    """Refit the mixture to the draws of a run that fell short."""
+    states = kept.reshape(-1, target.size + 1)
+    # A short run is repeated to fill a block, and a long one is thinned.
+    size = int(np.clip(len(states), PILOT_SIZE, 8 * PILOT_SIZE))
+    states = states[np.arange(size) * len(states) // size]
+    _, exponential = variates(target.key, pilot.counter, len(states), target.size)
+    mixture = adaptation.fit_chains(pilot.best, states[:, :-1], states[:, -1], exponential)
+    block, _ = target.block(mixture, pilot.counter + 1, len(pilot.block.z))
+    quality = adaptation.assess(block)
+    learnt = pilot._replace(best=mixture, best_block=block, quality=quality)
+    pilot = branch(quality.cost < 3 * pilot.quality.cost, lambda: learnt, lambda: pilot)
+    return pilot._replace(counter=pilot.counter + 2)
 
 
 def _run(

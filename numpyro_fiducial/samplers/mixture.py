@@ -46,9 +46,13 @@ class Mixture(NamedTuple):
 
 
 def bent(centre: Any, spread: Any, whiten: Any, log_det: Any, funnel: np.ndarray) -> Component:
-    """A component whose scales take the power that their strongest funnel suggests."""
-    strongest = funnel[np.abs(funnel).argmax(axis=0), np.arange(len(funnel))]
-    return Component(centre, spread, whiten, log_det, funnel, strongest)
+    """A component with half the full power, which suits light and heavy tails alike."""
+    return Component(centre, spread, whiten, log_det, funnel, full_power(funnel) / 2)
+
+
+def full_power(funnel: Any) -> Any:
+    """For each log scale, the strongest funnel that it causes."""
+    return funnel[abs(funnel).argmax(axis=0), np.arange(len(funnel))]
 
 
 def single(component: Component) -> Mixture:

@@ -11,6 +11,7 @@ from ..equation.core import Data, located
 from ..equation.density import IMPOSSIBLE
 from ..structure.fit import PROBE_KEY, Fit, climb, scattered
 from ..structure.record import Structure
+from .adaptation import responsibilities
 from .mixture import NUM_COMPONENTS, Component, Mixture, bent, choose, single
 
 MAX_CLIMBS = 12
@@ -71,24 +72,77 @@ def search(
     return mixture, active.all()
 
 
-def _candidates(structure: Structure, data: Data, fit: Fit, count: int) -> Any:
-    xp, equation, quarter = namespace(fit), structure.equation, count // 4
-    generator, size = np.random.default_rng(PROBE_KEY), len(fit.z)
+def add_ridges(
+    structure: Structure,
+    data: Data,
+    fit: Fit,
+    mixture: Mixture,
+    log_target: Callable[[Any], Any],
+    count: int,
+) -> Mixture:
+    """Cover the ridges that heavy-tailed noise raises at small scales, along exact fits.
+
+    They hold a few percent of the mass but are too narrow for proposals to find.
+    """
+    xp, funnel = namespace(fit, mixture), structure.geometry.funnel
+    shifts = -np.linspace(1.5, 5.0, count)[:, None] * np.sign(funnel.sum(axis=0))
+    points = _exact_fits(structure, data, fit, count) + shifts
+    heights, log_widths = log_target(points), shifts @ funnel.T
+    level = log_target(xp.broadcast_to(fit.z, points.shape))[0]
+    matters = heights + log_widths.sum(axis=1) > level - 7
+    usual = level - responsibilities(mixture, fit.z[None])[1][0]
+
+    def excess(mixture: Mixture) -> Any:
+        return xp.where(matters, heights - responsibilities(mixture, points)[1] - usual, -np.inf)
+
+    def step(state: tuple[Mixture, Any]) -> tuple[Mixture, Any]:
+        mixture, index = state[0], state[1].argmax()
+        # Along a ridge the log scales spread by about one unit, whatever the sample size.
+        lengths = xp.sqrt((fit.spread**2).sum(axis=1))
+        stretch = xp.where(
+            shifts[0] != 0, fit.unit / lengths, xp.exp(xp.asarray(log_widths)[index])
+        )
+        spread, whiten = stretch[:, None] * fit.spread, fit.whiten / stretch
+        log_det = fit.log_det + xp.log(stretch).sum()
+        ridge = Component(points[index], spread, whiten, log_det, funnel, np.zeros(len(funnel)))
+        slot = mixture.active == SLOTS
+        weights = xp.where(slot, 0.08, 0.92 * mixture.weights)
+        components = choose(slot, ridge, mixture.components)
+        mixture = Mixture(components, weights, mixture.active + 1, mixture.tails)
+        return mixture, excess(mixture)
+
+    def uncovered(state: tuple[Mixture, Any]) -> Any:
+        return (state[1].max() > 2.5) & (state[0].active < NUM_COMPONENTS - 1)
+
+    return repeat(uncovered, step, (mixture, excess(mixture)))[0]
+
+
+def _exact_fits(structure: Structure, data: Data, fit: Fit, count: int) -> Any:
+    """The locations at which the noise of a few random rows vanishes, to first order."""
+    xp, generator = namespace(fit), np.random.default_rng(PROBE_KEY)
     # A larger scale would fit any subset, by shrinking its noise, so scales stay as they are.
     movable = ~structure.geometry.funnel.any(axis=0)
-    subsets = generator.integers(equation.num_rows, size=(quarter, max(1, movable.sum())))
+    subsets = generator.integers(len(fit.noise), size=(count, max(1, movable.sum())))
     slopes = xp.nan_to_num(fit.noise_slopes[subsets] * fit.unit * movable)
     noise = xp.nan_to_num(xp.where(located(data), fit.noise, 0.0))[subsets]
     gram = slopes @ slopes.mT
     ridge = 1e-10 * (gram.max(axis=(1, 2), keepdims=True) + 1e-100) * np.eye(gram.shape[1])
     steps = slopes.mT @ xp.linalg.solve(gram + ridge, noise[..., None])
+    return fit.z - steps[..., 0] * fit.unit
+
+
+def _candidates(structure: Structure, data: Data, fit: Fit, count: int) -> Any:
+    xp, equation, quarter = namespace(fit), structure.equation, count // 4
+    generator, size = np.random.default_rng(PROBE_KEY), len(fit.z)
     flips = np.where(generator.random((quarter, size)) < max(0.3, 1 / size), -1.0, 1.0)
     factors = np.exp(
         generator.normal(size=(quarter, size)) * generator.integers(2, size=(quarter, size))
     )
     far = scattered(generator, np.full(size, np.nan), count - 3 * quarter)
     far = xp.where(np.isnan(far), fit.z, np.where(equation.constrained, np.arcsinh(far), far))
-    return xp.concatenate([fit.z - steps[..., 0] * fit.unit, fit.z * flips, fit.z * factors, far])
+    return xp.concatenate(
+        [_exact_fits(structure, data, fit, quarter), fit.z * flips, fit.z * factors, far]
+    )
 
 
 def _is_new(state: Search, fit: Fit) -> Any:

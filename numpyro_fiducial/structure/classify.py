@@ -17,7 +17,7 @@ from ..limits import MAX_DESIGN_ENTRIES, check_limit
 from ..samplers.draws import Status, failure
 from .aliases import find_aliases
 from .counts import classify_counts, is_discrete
-from .fit import Fit, best_of_many, climb, stand_in
+from .fit import Fit, best_of_many, climb, has_heavy_tails, stand_in
 from .latent import classify_latent
 from .locate import locate
 from .probes import Symmetry, find_symmetry
@@ -127,6 +127,7 @@ def _overdetermined(equation: Equation, data: Data, guess: np.ndarray) -> Struct
         invariant=symmetry.invariant,
         group=symmetry.group,
         explicit_group=symmetry.explicit_group,
+        heavy_tailed=has_heavy_tails(equation, data),
     )
     fit = _refine(structure)
     return replace(structure, geometry=geometry._replace(centre=fit.z, spread=fit.spread), fit=fit)

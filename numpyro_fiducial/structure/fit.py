@@ -85,6 +85,17 @@ def stand_in(equation: Equation, data: Data, carried: Values | None = None) -> O
     return Objective(centre, spread, np.False_, tilt, np.float64(0.5), carried or {})
 
 
+def has_heavy_tails(equation: Equation, data: Data) -> bool:
+    """Whether the noise has outliers like those of a Student t law with under 3 degrees."""
+    for name in solved_noise(equation):
+        count = -(-2048 // int(np.prod(equation.shape(name))))
+        draws = np.asarray(draw_pivots(equation, data, PROBE_KEY, count, [name])[name])
+        size = np.sort(np.abs(draws.ravel()[:2048] - np.median(draws.ravel()[:2048])))
+        if size[-8] > 12 * size[1024]:
+            return True
+    return False
+
+
 def standardized(
     equation: Equation, data: Data, objective: Objective, z: Array
 ) -> tuple[Array, Array]:

@@ -64,6 +64,8 @@ class Structure:
         Where `equation.relaxed` is set: the one unknown's constraint, to which draws are clipped.
     fit
         Where the likelihood was climbed: the top that `objective` reached at these data.
+    heavy_tailed
+        On the route "chain": the noise has tails that can leave ridges at small scales.
     """
 
     kind: Kind
@@ -79,6 +81,7 @@ class Structure:
     aliases: np.ndarray | None = None
     bounds: tuple[float, float] | None = None
     fit: Fit | None = None
+    heavy_tailed: bool = False
 
     @property
     def objective(self) -> Objective:
