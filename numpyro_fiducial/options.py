@@ -49,10 +49,10 @@ class Bound:
     def __call__(self, *inputs: Any) -> Any:
         graph = self.code.graph
         known = dict(zip(graph.inputs, [*self.leaves, *jax.tree.leaves(inputs)], strict=True))
-        return self.code.outputs.unflatten(graph.evaluate(graph.outputs, known))
+        return jax.tree.unflatten(self.code.outputs, graph.evaluate(graph.outputs, known))
 
 
-def _bind(option: str, function: Callable[..., Any], call: Call, *inputs: Any) -> Bound:
+def bind_function(option: str, function: Callable[..., Any], call: Call, *inputs: Any) -> Bound:
     """Trace `function(*inputs, *args, **kwargs)` anew, so that a changed closure is seen."""
     flat, tree = jax.tree.flatten((call.args, call.kwargs))
     arrays = {i: leaf for i, leaf in enumerate(flat) if isinstance(leaf, np.ndarray | jax.Array)}
@@ -107,7 +107,7 @@ def bind_solve(solve: Callable[..., Any], equation: Equation, call: Call) -> Bou
         name: jax.ShapeDtypeStruct(equation.shape(name), equation.dtype(name))
         for name in equation.noise_names
     }
-    return _bind("solve", checked, call, noise, _observed_shapes(equation))
+    return bind_function("solve", checked, call, noise, _observed_shapes(equation))
 
 
 def _nearby(structure: Structure, sizes: np.ndarray) -> np.ndarray:
@@ -121,12 +121,12 @@ def _nearby(structure: Structure, sizes: np.ndarray) -> np.ndarray:
 def _pivots(structure: Structure, count: int, stream: int) -> Values:
     equation = structure.equation
     return draw_pivots(
-        equation, structure.data, np.uint32([0, stream]), count, equation.noise_names
+        equation, structure.data, np.full(2, stream, np.uint32), count, equation.noise_names
     )
 
 
 @kernel
-def _unknowns(equation: Equation, data: Data, z: Array) -> Values:
+def _unknowns(equation: Equation, data: Data, z: Any) -> Values:
     return jax.vmap(lambda point: equation.unknowns(data, point))(z)
 
 
@@ -159,7 +159,7 @@ def check_invariant(invariant: Callable[..., Any], structure: Structure, call: C
         return jnp.asarray(invariant(*args, **kwargs), float)
 
     bound, pivots = (
-        _bind("invariant", as_array, call, _observed_shapes(equation)),
+        bind_function("invariant", as_array, call, _observed_shapes(equation)),
         _pivots(structure, NUM_PROBES, 0),
     )
     steps = np.random.default_rng(0).normal(size=(NUM_PROBES, len(geometry.unit)))
@@ -200,7 +200,7 @@ def check_invariant(invariant: Callable[..., Any], structure: Structure, call: C
     return observed
 
 
-def _spread(values: np.ndarray) -> np.ndarray:
+def _spread(values: Any) -> np.ndarray:
     return np.median(np.nan_to_num(np.abs(values - np.roll(values, 1, axis=0))), axis=0)
 
 
@@ -299,7 +299,7 @@ def _compare_simulations(
 
     if "sets" in (full.route, reduced.route):
         raise FiducialError("`reduced=` does not apply to counts. Fit the totals themselves.")
-    summary = _bind("reduced", as_rows, call, _observed_shapes(full.equation))
+    summary = bind_function("reduced", as_rows, call, _observed_shapes(full.equation))
     count = int(np.clip(2**23 // full.equation.num_noise, 32, MAX_SIMULATIONS))
     pivots = _pivots(full, count, 0), _pivots(reduced, count, 1)
     for z in _nearby(full, np.array([0.0, 1.0])):

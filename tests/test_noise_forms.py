@@ -9,13 +9,17 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.distributions import constraints
+from scipy import stats
 
+import numpyro_fiducial as nf
 from numpyro_fiducial.equation import implicit
 from numpyro_fiducial.equation.dataset import bind
-from numpyro_fiducial.errors import FiducialError
-from numpyro_fiducial.primitives import observe
+
+from .support import assert_law, draws
 
 SIZE = 12
+ROWS = np.arange(SIZE)
+Y = np.random.default_rng(2).normal(size=SIZE)
 MIXING = np.eye(SIZE) + 0.2 * np.random.default_rng(0).normal(size=(SIZE, SIZE))
 
 
@@ -24,7 +28,7 @@ def model_of(shape_noise, law=None):
         mu = numpyro.param("mu", 0.0)
         sigma = numpyro.param("sigma", 1.0, constraint=constraints.positive)
         u = numpyro.sample("u", (law or dist.Normal()).expand(y.shape))
-        observe("y", mu + sigma * shape_noise(u, mu), obs=y)
+        nf.observe("y", mu + sigma * shape_noise(u, mu), obs=y)
 
     return model
 
@@ -105,12 +109,54 @@ def test_small_blocks_are_found_in_a_large_sample():
 
 
 def test_a_large_dense_equation_is_refused():
-    with jax.enable_x64(True), pytest.raises(FiducialError, match="the limit is 2,000"):
+    with jax.enable_x64(True), pytest.raises(nf.FiducialError, match="the limit is 2,000"):
         blocked(model_of(lambda u, _: u + u.mean()), 3000)
 
 
 @pytest.mark.parametrize("form", [jnp.square, jnp.abs, jnp.sin])
 def test_an_equation_that_turns_is_refused(form):
-    with jax.enable_x64(True), pytest.raises(FiducialError, match=r"y\[0\] is not monotone"):
-        equation, data = blocked(model_of(lambda u, _: form(u)))
-        implicit.check_monotone(equation, data, np.zeros(2))
+    with pytest.raises(nf.FiducialError, match=r"y\[0\] is not monotone"):
+        nf.FiducialModel(model_of(lambda u, _: form(u))).sample(0, Y)
+
+
+@pytest.mark.parametrize("name", ["curved pairs", "volatility"])
+def test_the_inverse_has_forward_derivatives_in_float32(name):
+    def slopes(precise):
+        def noise(mu):
+            params = {"mu": mu, "sigma": 1 + mu}
+            return implicit.invert(equation, data._replace(y=Y), params)[0]["u"]
+
+        with jax.enable_x64(precise):
+            equation, data = blocked(model_of(FORMS[name][0]))
+            return np.asarray(jax.jit(jax.jacfwd(noise))(0.5))
+
+    assert slopes(False).dtype == np.float32
+    np.testing.assert_allclose(slopes(False), slopes(True), rtol=1e-3)
+
+
+def least_squares(y, ones):
+    """The law of mu in y = mu * ones + sigma * u, with white normal noise."""
+    estimate = ones @ y / (ones @ ones)
+    error = np.linalg.norm(y - estimate * ones) / np.sqrt((len(y) - 1) * (ones @ ones))
+    return stats.t(len(y) - 1, estimate, error)
+
+
+@pytest.mark.parametrize(
+    ("form", "matrix"),
+    [
+        (FORMS["dense"][0], MIXING),
+        (recursion(lambda x, e, _: 0.7 * x + e), np.tril(0.7 ** np.subtract.outer(ROWS, ROWS))),
+    ],
+    ids=["dense", "recursion"],
+)
+def test_correlated_noise_gives_generalised_least_squares(form, matrix):
+    idata = nf.FiducialModel(model_of(form)).sample(0, 1e9 + Y)
+    white = np.linalg.solve(matrix, np.stack([Y, np.ones(SIZE)], axis=1))
+    assert idata.posterior.attrs["fiducial_kind"] == "conditional"
+    assert_law(draws(idata, "mu") - 1e9, least_squares(*white.T))
+
+
+def test_transformed_uniform_noise_gives_students_law():
+    model = model_of(lambda u, _: jax.scipy.special.ndtri(u), dist.Uniform())
+    idata = nf.FiducialModel(model).sample(0, 1e-12 * Y)
+    assert_law(1e12 * draws(idata, "mu"), least_squares(Y, np.ones(SIZE)))

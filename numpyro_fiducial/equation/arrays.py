@@ -25,7 +25,9 @@ def take(values: Any, index: Any) -> Any:
 def next_key(key: Any, number: Any) -> Any:
     """Raw key data for another stream; number 0 gives the key itself."""
     xp = namespace(key, number)
-    return xp.asarray(key) ^ (xp.asarray(number, np.uint32) * np.uint32([0x9E3779B9, 0x85EBCA6B]))
+    return xp.asarray(key) ^ (
+        xp.asarray(number, np.uint32) * np.array([0x9E3779B9, 0x85EBCA6B], np.uint32)
+    )
 
 
 def in_pieces(function: Callable[..., Any], size: int, *inputs: Any) -> Any:

@@ -299,7 +299,7 @@ def check_monotone(equation: Equation, data: Data, z: np.ndarray) -> None:
     if not isinstance(blocks, Blocks) or blocks.affine:
         return
     count = int(np.clip(2**20 // (equation.num_rows * blocks.num_stages), 16, 512))
-    pivots = draw_pivots(equation, data, np.uint32([0, 0]), count, equation.noise_names)
+    pivots = draw_pivots(equation, data, np.zeros(2, np.uint32), count, equation.noise_names)
     signs = np.asarray(_slope_signs(equation, data, z, pivots))
     turns = (signs > 0).any(axis=0) & (signs < 0).any(axis=0)
     if (bad := turns | ((signs == 0).mean() > 0.25) & (signs == 0).any(axis=0)).any():
@@ -311,7 +311,7 @@ def check_monotone(equation: Equation, data: Data, z: np.ndarray) -> None:
 
 
 @kernel
-def _slope_signs(equation: Equation, data: Data, z: Array, pivots: Values) -> Array:
+def _slope_signs(equation: Equation, data: Data, z: Any, pivots: Values) -> Array:
     """By draw and row, the sign of ∂G/∂u: of its diagonal, or of its block's determinant."""
     params = equation.unknowns(data, z)
     generate, _, y, blocks = _system(equation, data, params)

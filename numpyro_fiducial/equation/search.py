@@ -12,10 +12,10 @@ from ..roots import solve_increasing
 from .arrays import in_pieces, namespace, take
 from .compiled import MAX_BATCH_ELEMENTS, batched, kernel, on_host, repeat
 from .core import Data, Equation, Values
-from .solve import residual, solve
+from .solve import follow, residual, solve
 
 PIECE = 512
-MAX_RETRIES = 30
+MAX_RETRIES = 4
 NUM_NEIGHBOURS = 256
 
 
@@ -45,8 +45,8 @@ def roots_from(search: Search, pivots: Values, starts: Any) -> Any:
 def roots(search: Search, pivots: Values) -> Any:
     """Each draw's solution in z, or NaN.
 
-    A draw that fails is tried again from the solution of the most similar draw, for as long as
-    that solves any more: the solved region then grows out into the tails.
+    A draw that fails is reached again from the most similar draw that is solved, so that a
+    failure of the search is not taken for a draw without a solution.
     """
     xp, count = namespace(search.data, pivots), len(next(iter(pivots.values())))
     z = roots_from(search, pivots, xp.tile(search.centre, (count, 1)))
@@ -62,14 +62,17 @@ def roots(search: Search, pivots: Values) -> Any:
         known = xp.argsort(2 * failed + ~fresh, stable=True)[:NUM_NEIGHBOURS]
         penalty = xp.where(failed[known], np.inf, xp.sum(features[known] ** 2, axis=1))
 
-        def from_neighbour(pivots: Values, own: Any) -> Any:
-            nearest = xp.argmin(penalty - 2 * own @ features[known].T, axis=1)
-            return roots_from(search, pivots, z[known[nearest]])
+        def from_neighbour(noise: Values, own: Any, wanted: Any) -> Any:
+            nearest = known[xp.argmin(penalty - 2 * own @ features[known].T, axis=1)]
+            starts = xp.where(wanted[:, None], z[nearest], np.nan)
+            if search.equation.num_unknowns == 1:
+                return roots_from(search, noise, starts)
+            return _follow(search.equation, search.data, noise, take(pivots, nearest), starts)
 
         # Only the host can leave out the draws that are solved already.
         index = np.flatnonzero(failed) if xp is np else np.arange(count)
         size = piece_size(search.equation)
-        found = in_pieces(from_neighbour, size, *take((pivots, features), index))
+        found = in_pieces(from_neighbour, size, *take((pivots, features, failed), index))
         if xp is np:
             found = found[np.maximum(np.cumsum(failed) - 1, 0)]
         return xp.where(failed[:, None], found, z), failed & ~xp.isnan(found[:, 0]), tries + 1
@@ -84,6 +87,12 @@ def roots(search: Search, pivots: Values) -> Any:
 @kernel
 def _newton(equation: Equation, data: Data, _: Array, pivots: Values, starts: Array) -> Array:
     z, solved = jax.vmap(lambda u, start: solve(equation, data, u, data.y, start))(pivots, starts)
+    return jnp.where(solved[:, None], z, jnp.nan)
+
+
+@kernel
+def _follow(equation: Equation, data: Data, pivots: Values, known: Values, starts: Array) -> Array:
+    z, solved = jax.vmap(functools.partial(follow, equation, data))(pivots, known, starts)
     return jnp.where(solved[:, None], z, jnp.nan)
 
 
@@ -226,7 +235,7 @@ def _overshoots(
 
 
 @kernel
-def unknowns_at(equation: Equation, data: Data, z: Array) -> Values:
+def unknowns_at(equation: Equation, data: Data, z: Any) -> Values:
     """The unknowns for many z. An infinite coordinate gives the boundary exactly."""
 
     def one(z: Array) -> Values:

@@ -1,5 +1,6 @@
 """Solve the equation for its unknowns, at one draw of the noise."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,12 +15,21 @@ from .symbolic import Step, undo
 
 MAX_STEPS = 120
 LEAST_DAMPING = 1e-14
+MAX_SETBACKS = 6
+CORRECTOR_STEPS = 8
+MAX_PATH_STEPS = 60
 
 Residual = Callable[[Array], tuple[Array, Array]]
 
 
 def solve(
-    equation: Equation, data: Data, noise: Values, y: Array, start: Array, rows: Any = None
+    equation: Equation,
+    data: Data,
+    noise: Values,
+    y: Array,
+    start: Array,
+    rows: Any = None,
+    max_steps: int = MAX_STEPS,
 ) -> tuple[Array, Array]:
     """Find z with G(z, noise)[rows] = y[rows], and tell whether it was found.
 
@@ -35,7 +45,49 @@ def solve(
         params, change = jax.jvp(lambda z: equation.unknowns(data, z), (z,), (step,))
         return equation.coordinates(data, jax.tree.map(jnp.add, params, change))
 
-    return newton(mismatch, start, bend)
+    return newton(mismatch, start, bend, max_steps)
+
+
+class _Path(NamedTuple):
+    z: Array
+    velocity: Array
+    position: Array
+    stride: Array
+    steps: Array
+
+
+def follow(
+    equation: Equation, data: Data, noise: Values, known_noise: Values, known_z: Array
+) -> tuple[Array, Array]:
+    """Solve at `noise` by carrying a known solution along the straight path between the two.
+
+    This fails only where the path leaves the set of noise that has a solution.
+    """
+
+    def between(share: Array, known: Array, wanted: Array) -> Array:
+        if not jnp.issubdtype(wanted.dtype, jnp.inexact):
+            return wanted
+        return wanted + (1 - share) * (known - wanted)
+
+    def advance(path: _Path) -> _Path:
+        position = jnp.minimum(1.0, path.position + path.stride)
+        stride = position - path.position
+        pivots = jax.tree.map(functools.partial(between, position), known_noise, noise)
+        # In a batch, a path that has ended must not keep the corrector running.
+        start = jnp.where(running(path), path.z + stride * path.velocity, jnp.nan)
+        z, solved = solve(equation, data, pivots, data.y, start, max_steps=CORRECTOR_STEPS)
+        moved = _Path(z, (z - path.z) / stride, position, 3 * stride, path.steps + 1)
+        stayed = path._replace(stride=stride / 5, steps=path.steps + 1)
+        return jax.tree.map(functools.partial(jnp.where, solved), moved, stayed)
+
+    def running(path: _Path) -> Array:
+        least = 1e-3 * jnp.minimum(path.position + 1e-5, 1 - path.position)
+        going = (path.position < 1) & (path.stride > least) & (path.steps < MAX_PATH_STEPS)
+        return going & jnp.isfinite(path.z).all()
+
+    first = _Path(known_z, 0 * known_z, jnp.zeros(()), jnp.ones(()), jnp.array(0))
+    end = jax.lax.while_loop(running, advance, first)
+    return end.z, end.position == 1
 
 
 def residual(
@@ -82,13 +134,17 @@ class _Iterate(NamedTuple):
     point: Array
     damping: Array
     first_error: Array
+    setbacks: Array
     solved: Array
     done: Array
     steps: Array
 
 
 def newton(
-    function: Residual, start: Array, bend: Callable[[Array, Array], Array] | None = None
+    function: Residual,
+    start: Array,
+    bend: Callable[[Array, Array], Array] | None = None,
+    max_steps: int = MAX_STEPS,
 ) -> tuple[Array, Array]:
     """Find a root of a square system by damped Newton steps, and tell whether it was found.
 
@@ -133,19 +189,22 @@ def newton(
         floor = eps * (512 * size + 1e6 * jnp.minimum(first_error, size))
         tolerance = jnp.where(accepted, 4 * eps * size, floor)
         solved = jnp.all((error <= tolerance) & jnp.isfinite(size))
-        stuck = ~jnp.isfinite(step).all() | (damping < LEAST_DAMPING)
+        # A first step may need any damping, but later steps that keep failing have no root ahead.
+        setbacks = state.setbacks + (~accepted & (damping < 0.02) & (point != start).any())
+        stuck = ~jnp.isfinite(step).all() | (damping < LEAST_DAMPING) | (setbacks > MAX_SETBACKS)
         longer = jnp.where(ratio < 0.5, 1.0, jnp.minimum(1.0, 4 * damping))
         return _Iterate(
             point=jnp.where(accepted & ~solved, trial, point),
             damping=jnp.where(accepted, longer, damping * jnp.where(ratio < 2, 0.25, 0.05)),
             first_error=first_error,
+            setbacks=setbacks,
             solved=solved,
-            done=solved | stuck | (state.steps >= MAX_STEPS),
+            done=solved | stuck | (state.steps >= max_steps),
             steps=state.steps + 1,
         )
 
-    false = jnp.array(False)
-    first = _Iterate(start, jnp.ones((), start.dtype), start, false, false, jnp.array(0))
+    false, zero = jnp.array(False), jnp.array(0)
+    first = _Iterate(start, jnp.ones((), start.dtype), start, zero, false, false, zero)
     end = jax.lax.while_loop(lambda state: ~state.done, advance, first)
     return end.point, end.solved
 

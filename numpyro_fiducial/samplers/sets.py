@@ -37,9 +37,7 @@ def draw(structure: Structure, data: Data, key: Any, count: int) -> Draws:
 
 
 @kernel
-def _draw(
-    equation: Equation, data: Data, key: Any, centre: Array, base: Array, *, count: int
-) -> Draws:
+def _draw(equation: Equation, data: Data, key: Any, centre: Any, base: Any, *, count: int) -> Draws:
     gaps_key, choice_key = jax.random.split(jax.random.wrap_key_data(key))
     limits, (trials, _) = read_limits(equation, data)
     valid = is_count(data.y, trials)

@@ -174,20 +174,22 @@ def _status(search: Search, tally: _Tally, users_solver: bool, verify: bool) -> 
     equation, data = search.equation, search.data
     solutions, xp = tally.solutions, namespace(tally)
     solved = solutions.kept & ~solutions.on_boundary
-    wrong, several = tally.missed_root, xp.asarray(False)
+    wrong, several, collapsed = tally.missed_root, xp.asarray(False), xp.asarray(False)
     if verify:
         checked = take(solutions, _sample_with_extremes(solutions.params, solved))
-        z = on_host(_coordinates(equation, data, checked.params))
+        z, collapsed = on_host(_inspect(equation, data, checked.params, checked.pivots))
         several = has_second_root(search, checked.pivots, z) & solved.any()
         if users_solver:
             wrong |= solved.any() & on_host(
                 _misses(equation, data, checked.params, checked.pivots, z)
             )
-    return xp.select(
-        [several, wrong, ~solutions.kept.all() | ~solved.any()],
-        [int(Status.NOT_UNIQUE), int(Status.NOT_REPRODUCED), int(Status.NO_SOLUTION)],
-        int(Status.OK),
-    )
+    failures = {
+        Status.IMPROPER: collapsed & solved.any(),
+        Status.NOT_UNIQUE: several,
+        Status.NOT_REPRODUCED: wrong,
+        Status.NO_SOLUTION: ~solutions.kept.all() | ~solved.any(),
+    }
+    return xp.select(list(failures.values()), list(map(int, failures)), int(Status.OK))
 
 
 def _sample_with_extremes(params: Values, solved: Any) -> Any:
@@ -197,14 +199,24 @@ def _sample_with_extremes(params: Values, solved: Any) -> Any:
         flat = value.real.reshape(len(solved), -1)[:, : NUM_CHECKED // 8]
         extremes.append(xp.where(solved[:, None], flat, np.inf).argmin(axis=0))
         extremes.append(xp.where(solved[:, None], flat, -np.inf).argmax(axis=0))
-    first = xp.argsort(~solved[: 64 * NUM_CHECKED], stable=True)[:NUM_CHECKED]
-    first = xp.where(solved[first], first, xp.argmax(solved))
+    order = xp.argsort(~solved, stable=True)
+    first = order[np.arange(NUM_CHECKED) % xp.maximum(solved.sum(), 1)]
     return xp.concatenate([*extremes, first])[:NUM_CHECKED]
 
 
 @kernel
-def _coordinates(equation: Equation, data: Data, params: Values) -> Array:
-    return jax.vmap(lambda draw: equation.coordinates(data, draw))(params)
+def _inspect(equation: Equation, data: Data, params: Values, pivots: Values) -> tuple[Array, Array]:
+    """The draws in z, and whether a row's noise has shrunk to the rounding error of the data."""
+    effect, size = jax.vmap(lambda *draw: residual(equation, data, *draw, data.y))(
+        params, _of_neighbours(pivots)
+    )
+    lost = jnp.abs(effect) <= 16 * jnp.finfo(float).eps * size + 1e-290
+    z = jax.vmap(lambda draw: equation.coordinates(data, draw))(params)
+    return z, jnp.any(lost.mean(axis=0) > 0.75)
+
+
+def _of_neighbours(pivots: Values) -> Values:
+    return jax.tree.map(lambda value: jnp.roll(value, 1, axis=0), pivots)
 
 
 @kernel
@@ -223,7 +235,7 @@ def _misses(equation: Equation, data: Data, params: Values, pivots: Values, z: A
         size += jnp.abs(jacobian) @ jnp.abs(point)
         return jnp.abs(mismatch(point, own)[0]), size, jnp.abs(mismatch(point, other)[0])
 
-    others = jax.tree.map(lambda value: jnp.roll(value, 1, axis=0), pivots)
+    others = _of_neighbours(pivots)
     miss, size, effect = batched(error, (params, pivots, others), equation.num_rows**2)
     tolerance = 1e-6 * jnp.nanmedian(effect, axis=0) + 1e3 * jnp.finfo(float).eps * size
     # A draw that rounds onto its boundary cannot be put back into the equation.

@@ -12,7 +12,9 @@ from ..equation.search import Search, piece_size, roots_from
 def locate(equation: Equation, data: Data, guess: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A typical solution in z, and each coordinate's spread. Without any, the guess and ones."""
     count = max(piece_size(equation), 32)
-    pivots = on_host(draw_pivots(equation, data, np.uint32([0, 0]), count, equation.noise_names))
+    pivots = on_host(
+        draw_pivots(equation, data, np.zeros(2, np.uint32), count, equation.noise_names)
+    )
     search = Search(equation, data, guess, np.ones_like(guess))
     z = roots_from(search, pivots, np.tile(guess, (count, 1)))
     if np.isfinite(z[:, 0]).mean() < 0.05:
