@@ -66,7 +66,7 @@ def blocked(model, size=SIZE):
 @pytest.mark.parametrize("name", FORMS)
 def test_noise_and_determinant_are_recovered(name):
     form, law, num_stages, affine = FORMS[name]
-    z, noise = np.array([0.6, 0.4]), np.random.default_rng(1).permutation(np.linspace(-2, 2, SIZE))
+    z, noise = np.array([0.6, 0.4]), np.random.default_rng(1).permutation(np.linspace(-1.6, 2.4, SIZE))
     noise = noise if law is None else (1 + np.tanh(noise)) / 2
     with jax.enable_x64(True):
         equation, data = blocked(model_of(form, law))
@@ -121,17 +121,23 @@ def test_an_equation_that_turns_is_refused(form):
 
 @pytest.mark.parametrize("name", ["curved pairs", "volatility"])
 def test_the_inverse_has_forward_derivatives_in_float32(name):
-    def slopes(precise):
-        def noise(mu):
-            params = {"mu": mu, "sigma": 1 + mu}
-            return implicit.invert(equation, data._replace(y=Y), params)[0]["u"]
+    model = model_of(FORMS[name][0])
+    with jax.enable_x64(True):
+        blocks = blocked(model)[0].blocks
 
-        with jax.enable_x64(precise):
-            equation, data = blocked(model_of(FORMS[name][0]))
-            return np.asarray(jax.jit(jax.jacfwd(noise))(0.5))
+    def slopes(dtype):
+        with jax.enable_x64(dtype == np.float64):
+            equation, data, _ = bind(model, (Y.astype(dtype),), {})
+            equation = dataclasses.replace(equation, blocks=blocks)
 
-    assert slopes(False).dtype == np.float32
-    np.testing.assert_allclose(slopes(False), slopes(True), rtol=1e-3)
+            def noise(mu):
+                return implicit.invert(equation, data, {"mu": mu, "sigma": 1 + mu})[0]["u"]
+
+            return np.asarray(jax.jit(jax.jacfwd(noise))(dtype(0.5)))
+
+    single = slopes(np.float32)
+    assert single.dtype == np.float32
+    np.testing.assert_allclose(single, slopes(np.float64), rtol=1e-3)
 
 
 def least_squares(y, ones):
