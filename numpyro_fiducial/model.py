@@ -5,19 +5,22 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from . import adapters, calls, derived, haar, likelihood, options, posterior, simulation
 from .calls import Call
-from .equation.dataset import bind
+from .equation.core import Data, Equation
+from .equation.dataset import bind, observed_leaves
 from .equation.program import Program
 from .errors import FiducialError
-from .inputs import as_key, check_count, check_probability, clean
+from .inputs import as_key, check_aligned, check_count, check_probability, clean
 from .problem import Declared, Problem, Sampler, with_statistics
 from .region import region
 from .results import InferenceData
 from .settings import in_float64
 from .structure.classify import classify
+from .structure.counts import is_discrete
 from .structure.explanation import Explanation, explain
 from .structure.record import Structure
 from .tolerance import tolerance_interval
@@ -260,6 +263,7 @@ class FiducialModel:
     def _call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         coords: Mapping[str, Any] = {}
         if self.prepare is not None:
+            check_aligned(Call(args, dict(kwargs)).named(self.prepare))
             args, prepared = (), self.prepare(*args, **kwargs)
             if not (
                 isinstance(prepared, tuple)
@@ -273,7 +277,7 @@ class FiducialModel:
         """The structure of the full model."""
         return self._classify(*bind(self.fn, call.args, call.kwargs))
 
-    def _classify(self, equation: Any, data: Any, guess: np.ndarray) -> Structure:
+    def _classify(self, equation: Equation, data: Data, guess: np.ndarray) -> Structure:
         structure = classify(equation, data, guess)
         if structure.kind == "selected" and isinstance(self.fn, adapters.WithoutPriors):
             raise self.fn.unidentified("the equation has many solutions")
@@ -283,6 +287,9 @@ class FiducialModel:
         """Analyse the model at a call, by its reduced form where that applies and not `full`."""
         declared = self._declare(*call.args, **call.kwargs)
         equation, data, guess = bind(self.fn, call.args, call.kwargs)
+        if (floats := _with_float_observations(call, equation, data)) is not call:
+            call = floats
+            equation, data, guess = bind(self.fn, call.args, call.kwargs)
         statistics = values = None
         if self.reduced is not None and data.status is None and not full:
             values = self.reduced[0](equation.unflatten(data.y), *call.args, **call.kwargs)
@@ -335,3 +342,19 @@ def _reduced_structure(values: Any, fn: Callable[..., Any], call: Call) -> Struc
         raise FiducialError("The statistics of `reduced=` must be a dict by site name, or None.")
     observed = {name: np.asarray(clean(name, value)) for name, value in values.items()}
     return classify(*bind(with_statistics, (observed, fn, call.args, call.kwargs), {}))
+
+
+def _with_float_observations(call: Call, equation: Equation, data: Data) -> Call:
+    """Whole numbers at a continuous site as floats, which other observed values can replace."""
+    if is_discrete(equation):
+        return call
+    whole = {
+        id(leaf): leaf.astype(float)
+        for leaf in observed_leaves(equation, data).values()
+        if not np.issubdtype(leaf.dtype, np.inexact)
+    }
+    arguments = call.args, call.kwargs
+    if not any(id(leaf) in whole for leaf in jax.tree.leaves(arguments)):
+        return call
+    args, kwargs = jax.tree.map(lambda leaf: whole.get(id(leaf), leaf), arguments)
+    return replace(call, args=args, kwargs={name: kwargs[name] for name in call.kwargs})

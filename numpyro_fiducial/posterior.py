@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Var
 from tqdm.auto import tqdm
 
 from . import calls, results
@@ -15,6 +14,7 @@ from .decisions.intervals import interval
 from .edges import edges
 from .equation.compiled import on_host
 from .equation.core import EXACT, MISSING
+from .equation.dataset import observed_leaves
 from .equation.inverse import carried_noise
 from .errors import FiducialError
 from .limits import MAX_RESULT_VALUES, check_limit
@@ -133,14 +133,10 @@ def _check_size(problem: Problem, count: int, keep_noise: bool) -> None:
 
 def _observed(problem: Problem) -> tuple[dict[str, np.ndarray], dict[int, str]]:
     """The observed sites; and the arguments, by `id`, that are such a site unchanged."""
-    equation, data, program = problem.equation, problem.data, problem.equation.program
-    observed, sites = {k: np.array(v) for k, v in equation.unflatten(data.y).items()}, {}
-    for name in equation.site_names:
-        atom = program.atoms("observed", name)[0]
-        if isinstance(atom, Var) and atom in program.leaf_inputs:
-            leaf = data.leaves[program.leaf_inputs.index(atom)]
-            observed[name], sites[id(leaf)] = np.asarray(leaf), name
-    return observed, sites
+    equation, data = problem.equation, problem.data
+    direct = observed_leaves(equation, data)
+    observed = {name: np.asarray(v) for name, v in (equation.unflatten(data.y) | direct).items()}
+    return jax.tree.map(np.copy, observed), {id(leaf): name for name, leaf in direct.items()}
 
 
 def _attrs(problem: Problem, key: np.ndarray, done: Completed) -> dict[str, Any]:

@@ -74,15 +74,38 @@ class Problem:
         report: Callable[[float], None] | None = None,
     ) -> Completed:
         """Draws at these data, or at other observed values. Traceable in `key` and `observed`."""
-        structure, data = self.structure, self.structure.data
-        if observed is not None:
-            data = with_observed(self.equation, self.data, observed)
-            if self.statistics is not None:
-                sites = self.equation.unflatten(data.y)
-                values = self.statistics(sites, *self.call.args, **self.call.kwargs)
-                data = with_observed(structure.equation, structure.data, values)
-        draws = run(structure, data, key, num_chains, num_samples, self.solve, report)
+        structure = self.structure
+        data, solve = (structure.data, self.solve) if observed is None else self.observing(observed)
+        draws = run(structure, data, key, num_chains, num_samples, solve, report)
         return complete(structure, data, key, draws, keep_noise=keep_noise)
+
+    def observing(self, observed: Mapping[str, Any]) -> tuple[Data, Any]:
+        """The data that are sampled, and the user's `solve`, at other observed values."""
+        program, data = self.equation.program, with_observed(self.equation, self.data, observed)
+        # The options also get the model's arguments, where the old data must not linger. An
+        # argument from which the data were only computed has no new value, and becomes NaN.
+        new = {}
+        for site, value in observed.items():
+            for var in program.sources("observed", site):
+                old = self.data.leaves[program.leaf_inputs.index(var)]
+                direct = var is program.atoms("observed", site)[0]
+                if direct or np.issubdtype(old.dtype, np.inexact):
+                    new[id(old)] = value if direct else np.full_like(old, np.nan)
+
+        def renewed(tree: Any, *, cast: bool) -> Any:
+            def renew(old: Any) -> Any:
+                value = new.get(id(old), old)
+                return jnp.asarray(value, old.dtype) if cast and value is not old else value
+
+            return jax.tree.map(renew, tree)
+
+        if self.statistics is not None:
+            args, kwargs = renewed((self.call.args, self.call.kwargs), cast=False)
+            values = self.statistics(self.equation.unflatten(data.y), *args, **kwargs)
+            reduced = self.structure.data
+            reduced = reduced._replace(leaves=renewed(reduced.leaves, cast=True))
+            data = with_observed(self.structure.equation, reduced, values)
+        return data, renewed(self.solve, cast=True)
 
 
 def with_statistics(values: dict[str, Any], fn: Callable[..., Any], args: Any, kwargs: Any) -> None:

@@ -90,6 +90,14 @@ def is_leaky(equation: Equation) -> bool:
     return any(reads_observed(equation, r, n) for r in roles for n in equation.program.names(r))
 
 
+def observed_leaves(equation: Equation, data: Data) -> dict[str, Any]:
+    """By site, the argument or constant that is passed to `obs=` unchanged, where one is."""
+    program = equation.program
+    leaves = dict(zip(program.leaf_inputs, data.leaves, strict=True))
+    atoms = {name: program.atoms("observed", name)[0] for name in equation.site_names}
+    return {n: leaves[a] for n, a in atoms.items() if isinstance(a, Var) and a in leaves}
+
+
 def with_observed(equation: Equation, data: Data, observed: Mapping[str, Any]) -> Data:
     """The same data set with other observed values. Traceable."""
     program, sites, leaves = equation.program, equation.unflatten(data.y), list(data.leaves)
