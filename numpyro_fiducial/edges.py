@@ -8,6 +8,7 @@ The test is a score test, calibrated by simulating data at the boundary and refi
 unknowns. It is exact when a group acts on those, as in the F test of a one-way layout.
 """
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -17,9 +18,11 @@ import numpy as np
 from jax import Array
 
 from .distributions.standard import bounds
-from .equation.compiled import batched, kernel, on_host
+from .equation.arrays import next_key
+from .equation.compiled import MAX_BATCH_ELEMENTS, kernel, on_host
 from .equation.core import EXACT, MISSING, Data, Equation, Values
 from .equation.density import log_likelihood
+from .equation.implicit import num_elements
 from .equation.noise import draw_pivots
 from .samplers.draws import Draws
 from .structure.fit import PROBE_KEY, STEP_LENGTHS
@@ -30,7 +33,8 @@ from .structure.record import Structure
 OUT_OF_REACH = 12.0
 # Points on the way to a boundary, as shares of the median's distance from it.
 APPROACH = np.array([1e-2, 1e-8, 1e-12])
-MOST_SIMULATIONS, FEWEST_SIMULATIONS, SIMULATED_VALUES = 2000, 200, 2**20
+FEWEST_SIMULATIONS, MOST_SIMULATIONS, ENOUGH_EXCEEDANCES = 100, 2000, 100
+BATCH_SIZE = 50
 MAX_REFIT_STEPS = 60
 NUM_PROBES = 8
 
@@ -119,19 +123,30 @@ def _test(structure: Structure, path: Mapping[str, Any], key: np.ndarray) -> flo
     if not np.isfinite(heights).all() or abs(heights[2] - heights[1]) > 0.01:
         return 0.0
 
-    held = points[0] != points[2]
-    count = int(
-        np.clip(SIMULATED_VALUES // equation.num_noise, FEWEST_SIMULATIONS, MOST_SIMULATIONS)
-    )
-    observed, fit = on_host(
-        _score(equation, data, effects, points[2], points[0], held, block=block)
-    )
-    pivots = draw_pivots(equation, data, key, count, equation.noise_names)
-    scores = np.asarray(
-        _null_scores(equation, data, effects, fit, points[0], held, pivots, block=block)
-    )
+    width = len(points[0]) + len(STEP_LENGTHS) * (1 + block.dense * effects.size)
+    size = int(np.clip(MAX_BATCH_ELEMENTS // (width * num_elements(equation)), 1, BATCH_SIZE))
+    refit = functools.partial(_scores, equation, effects, points[0], points[0] != points[2])
+    # Repeating the data lets one compiled batch serve them and the simulations.
+    scores, fits = on_host(refit(data, np.tile(data.y, (size, 1)), points[2], block=block))
+    observed, fit, simulated = scores[0], fits[0], np.empty(0)
+    if data.status is not None:  # how other data would have been censored is not known
+        data = data._replace(status=np.where(data.status == MISSING, data.status, EXACT))
+    while not _settled(simulated, observed):
+        stream = next_key(key, len(simulated))
+        pivots = draw_pivots(equation, data, stream, size, equation.noise_names)
+        scores = refit(data, _generate(equation, data, fit, pivots), fit, block=block)[0]
+        simulated = np.concatenate([simulated, scores])
     # A score that cannot be computed is no evidence against the boundary.
-    return float(np.mean(~(scores < observed)))
+    return float(np.mean(~(simulated < observed)))
+
+
+def _settled(simulated: np.ndarray, observed: float) -> bool:
+    """Whether more simulation is pointless: the p-value is known to a tenth, or is negligible."""
+    if len(simulated) < FEWEST_SIMULATIONS:
+        return False
+    far = observed > 3 * simulated.max() - 2 * np.median(simulated)
+    enough = np.count_nonzero(~(simulated < observed)) >= ENOUGH_EXCEEDANCES
+    return bool(far or enough or len(simulated) >= MOST_SIMULATIONS)
 
 
 def _height(equation: Equation, data: Data, effects: Effects, block: Block, z: Array) -> Array:
@@ -153,33 +168,40 @@ def _approach(
 
 
 @kernel
-def _score(
+def _scores(
     equation: Equation,
-    data: Data,
     effects: Effects,
-    start: Array,
     inside: Array,
     held: Array,
+    data: Data,
+    ys: Array,
+    start: Array,
     *,
     block: Block,
 ) -> tuple[Array, Array]:
-    """The gain from a small step off the boundary, per unit of change; and the fit on it."""
+    """For each y, the gain from a step to `inside` per unit of change; and the boundary's fit."""
     s = jnp.zeros(effects.size)
+    sizes = [part.size for part in jax.tree.leaves(effects.centre)]
+    by_site = np.repeat(np.eye(len(sizes)), sizes, axis=1)
 
-    def height(z: Array) -> Array:
-        return _height(equation, data, effects, block, z)
+    def one(y: Array) -> tuple[Array, Array]:
+        height = functools.partial(_height, equation, data._replace(y=y), effects, block)
 
-    def state(z: Array) -> tuple[Array, Array]:
-        """The noise with its log slope, and its response to the carried noise."""
-        values, change = jax.jvp(lambda s: residuals(equation, data, effects, z, s), (s,), (s + 1,))
-        return jnp.concatenate(values), change[0]
+        def noise(z: Array, s: Array) -> Array:
+            return jnp.concatenate(residuals(equation, data._replace(y=y), effects, z, s))
 
-    rows = jnp.where(held, 0.0, jnp.nan_to_num(jax.jacfwd(lambda z: state(z)[0])(start)))
-    fit = _maximize(height, start, rows, held)
-    pair = jnp.stack([fit, jnp.where(held, inside, fit)])
-    heights, (values, responses) = jax.vmap(lambda z: (height(z), state(z)))(pair)
-    change = jnp.linalg.norm(values[1] - values[0]) + jnp.abs(jnp.diff(responses**2, axis=0)).sum()
-    return (heights[1] - heights[0]) / change, fit
+        def state(z: Array) -> tuple[Array, Array, Array]:
+            values, respond = jax.linearize(lambda s: noise(z, s), s)
+            return height(z), values, (jax.vmap(respond)(by_site) ** 2).sum(axis=0)
+
+        # The scale of an effect does not move the noise at s = 0, so it gets a unit of its own.
+        rows = jnp.concatenate([jax.jacfwd(noise)(start, s), 2.0 * np.diag(equation.constrained)])
+        fit = _maximize(height, start, jnp.where(held, 0.0, jnp.nan_to_num(rows)), held)
+        pair = jax.vmap(state)(jnp.stack([fit, jnp.where(held, inside, fit)]))
+        gain, shift, variance = (part[1] - part[0] for part in pair)
+        return gain / (jnp.linalg.norm(shift) + jnp.abs(variance).sum()), fit
+
+    return jax.vmap(one)(ys)
 
 
 def _maximize(height: Any, start: Array, rows: Array, held: Array) -> Array:
@@ -211,27 +233,10 @@ def _maximize(height: Any, start: Array, rows: Array, held: Array) -> Array:
 
 
 @kernel
-def _null_scores(
-    equation: Equation,
-    data: Data,
-    effects: Effects,
-    fit: Array,
-    inside: Array,
-    held: Array,
-    pivots: Values,
-    *,
-    block: Block,
-) -> Array:
-    params = equation.unknowns(data, fit)
-    if data.status is not None:  # how other data would have been censored is not known
-        data = data._replace(status=jnp.where(data.status == MISSING, MISSING, EXACT))
-
-    def one(pivots: Values) -> Array:
-        y = equation.generate(data, params, equation.noise_from_pivots(data, params, pivots))
-        return _score(equation, data._replace(y=y), effects, fit, inside, held, block=block)[0]
-
-    width = len(fit) + len(STEP_LENGTHS) * (1 + block.dense * effects.size)
-    return batched(one, pivots, data.y.size * width)
+def _generate(equation: Equation, data: Data, z: Array, pivots: Values) -> Array:
+    params = equation.unknowns(data, z)
+    noise = jax.vmap(functools.partial(equation.noise_from_pivots, data, params))(pivots)
+    return jax.vmap(functools.partial(equation.generate, data, params))(noise)
 
 
 def _limits(

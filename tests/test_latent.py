@@ -105,12 +105,17 @@ def test_the_pointwise_likelihood_is_given_the_effects(fit):
     )
 
 
+def assert_edge(idata, name, expected):
+    """The test simulates until 100 scores exceed the observed one, and at most 2000 times."""
+    assert_share(draws(idata, name, "edge_pvalues")[0], expected, min(2000, 100 / expected))
+
+
 @pytest.mark.parametrize("y", [NO_EFFECT, DYESTUFF, NO_EFFECT + 2.5 * (GROUP % 2)])
 def test_the_boundary_is_tested_as_by_the_f_test(y):
     idata = ONE_WAY.sample(3, GROUP, 6, y=y)
     expected = stats.f_oneway(*y.reshape(6, 5)).pvalue
     for name in ("tau", "icc"):
-        assert_share(draws(idata, name, "edge_pvalues")[0], expected, 2000)
+        assert_edge(idata, name, expected)
         assert (nf.interval(idata, name).low == 0) == (expected > 0.025)
     assert nf.interval(idata, "sigma").low > 0
 
@@ -128,7 +133,7 @@ def test_the_boundary_of_a_meta_analysis_is_tested_by_its_score():
     se, y = np.array([1.0, 1.5, 0.8, 2.0, 1.2]), np.array([0.3, 2.9, -0.7, 1.0, 1.9])
     expected = np.mean(score(se * np.random.default_rng(0).normal(size=(10**5, 5))) > score(y))
     idata = nf.FiducialModel(studies).sample(0, se, y)
-    assert_share(draws(idata, "tau", "edge_pvalues")[0], expected, 2000)
+    assert_edge(idata, "tau", expected)
     assert nf.interval(idata, "tau").low == 0
     assert nf.interval(idata, "precision").high == np.inf
 
