@@ -200,7 +200,9 @@ class FiducialModel:
     ) -> InferenceData:
         """`idata` with a `posterior_predictive` group: new data at these arguments."""
         call = self._call(args, kwargs)
-        return simulation.predict(self.fn, call, as_key(rng_key), idata, self._dims)
+        return simulation.predict(
+            self.fn, call, as_key(rng_key), idata, self._dims, self._structure
+        )
 
     @in_float64
     def derive(self, idata: InferenceData, /, **functions: Any) -> InferenceData:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import results
+from .calls import Call, restore
 from .distributions.standard import bounds
 from .equation.compiled import MAX_BATCH_ELEMENTS, kernel
 from .equation.core import Data, Equation, Values
@@ -21,13 +22,15 @@ from .inputs import clean
 from .limits import MAX_RESULT_VALUES, check_limit
 from .stored import Seen, recall, shared_noise, stored_unknowns
 from .structure.counts import parameter_names, read_limits, read_parameter
+from .structure.guarantees import predictive_guarantees
+from .structure.record import Structure
 
 # One seed gives unrelated noise to a fit, a simulation and a prediction.
 SIMULATION_STREAM, PREDICTION_STREAM = 0x51A1, 0x9ED1
 
 
 def forward_equation(
-    fn: Callable[..., Any], call: Any, observed: Collection[str] | None = None
+    fn: Callable[..., Any], call: Call, observed: Collection[str] | None = None
 ) -> tuple[Equation, Leaves]:
     """The equation with its observed sites drawn. By default, `site_names` finds them."""
     if observed is None:
@@ -61,7 +64,7 @@ def site_names(fn: Callable[..., Any], program: Program) -> list[str]:
 
 
 def simulate(
-    fn: Callable[..., Any], call: Any, key: Any, params: Mapping[str, Any]
+    fn: Callable[..., Any], call: Call, key: Any, params: Mapping[str, Any]
 ) -> dict[str, np.ndarray]:
     """One data set from the model at `params`."""
     program, _ = trace_program(fn, call.args, call.kwargs)
@@ -125,19 +128,21 @@ def _satisfied(equation: Equation, leaves: Leaves, params: Values) -> Values:
 
 
 def predict(
-    fn: Callable[..., Any], call: Any, key: Any, idata: Any, dims: Any
+    fn: Callable[..., Any],
+    call: Call,
+    key: Any,
+    idata: results.InferenceData,
+    find_dims: Callable[[Program], results.Dims],
+    find_structure: Callable[[Call], Structure],
 ) -> results.InferenceData:
-    """`idata` with one new data set for each of its draws, at the arguments of `call`.
-
-    `dims` holds the dimension names by site, or is a function that finds them from a program.
-    """
+    """`idata` with one new data set for each of its draws, at the arguments of `call`."""
     posterior = results.read(idata, "posterior")
     if not posterior:
         raise FiducialError("`idata` has no posterior. Pass the result of `.sample`.")
     equation, leaves = forward_equation(
         fn, call, list(results.read(idata, "observed_data")) or None
     )
-    dims = dims(equation.program) if callable(dims) else dims
+    dims = find_dims(equation.program)
     layout = next(iter(posterior.values())).shape[:2]
     count, key = math.prod(layout), _stream(key, PREDICTION_STREAM)
     check_limit(
@@ -167,10 +172,31 @@ def predict(
         ends = unknowns("bounds")
         low, high = (draw({name: ends[name][..., end] for name in ends}) for end in (0, 1))
         groups["bounds"] = {name: np.sort(np.stack([low[name], high[name]], -1)) for name in low}
+    groups["guarantees"], reasons = _guarantees(equation, leaves, idata, find_structure)
     own_dims = {name: dims.get(name, ()) for name in equation.site_names}
     return results.extend(
-        idata, groups, dims=own_dims, coords=call.coords, drop=["posterior_predictive"]
+        idata,
+        groups,
+        dims=own_dims,
+        coords=call.coords,
+        variable_attrs={"guarantees": {name: {"reason": text} for name, text in reasons.items()}},
+        drop=["posterior_predictive"],
     )
+
+
+def _guarantees(
+    equation: Equation,
+    leaves: Leaves,
+    idata: results.InferenceData,
+    find_structure: Callable[[Call], Structure],
+) -> tuple[dict[str, Any], dict[str, str]]:
+    try:
+        fitted = restore(idata)
+    except FiducialError:  # a Bayesian result, or arguments that a result cannot hold
+        shapes = {s: equation.program.aval("generated", s).shape for s in equation.site_names}
+        verdicts = {site: np.full(shape, "unchecked") for site, shape in shapes.items()}
+        return verdicts, dict.fromkeys(shapes, "the result does not record the fit's arguments")
+    return predictive_guarantees(find_structure(fitted), equation, leaves)
 
 
 def _check_identified(

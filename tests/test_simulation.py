@@ -140,3 +140,9 @@ def test_a_multivariate_observation_has_one_term():
     scored = model.log_likelihood(model.sample(0, y))
     expected = stats.multivariate_normal(cov=covariance).logpdf(y - draws(scored, "mu")[:, :, None])
     np.testing.assert_allclose(draws(scored, "y", "log_likelihood"), expected, rtol=1e-9)
+
+
+def test_prediction_limits_state_their_guarantee(fit):
+    predicted = MODEL.predict(0, MODEL.predict(0, fit, X), [[1.0, 9.0]])
+    limits = nf.interval(predicted, "y", group="posterior_predictive")
+    assert np.all(np.asarray(limits.guarantee) == "exact")
