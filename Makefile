@@ -4,7 +4,7 @@ VENV := .venvs/$(PYTHON)
 BIN := $(VENV)/bin
 UV := $(or $(shell command -v uv),.venvs/uv/bin/uv)
 
-.PHONY: setup demo test lint docs bench
+.PHONY: setup demo test lint docs bench python-version
 
 setup: $(VENV)/installed
 
@@ -24,6 +24,9 @@ docs: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
+
+python-version:
+	@echo $(PYTHON)
 
 .venvs/uv/bin/uv:
 	python3 -m venv .venvs/uv

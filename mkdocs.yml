@@ -1,0 +1,19 @@
+site_name: numpyro_fiducial
+site_description: Fiducial inference on JAX, NumPyro and ArviZ
+theme:
+  name: readthedocs
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: numpy
+            docstring_section_style: list
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+markdown_extensions:
+  - toc:
+      permalink: true
