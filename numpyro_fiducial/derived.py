@@ -1,7 +1,7 @@
 """Add variables to a result without a refit, each with its own guarantee."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -166,10 +166,10 @@ def _with_verdict(
     steps = {own: recipe for own, recipe in recipes.items() if own in needed}
     sources = sorted(needed - steps.keys())
 
-    def evaluate(params: Values, picks: np.ndarray, _: Sequence[str]) -> Arrays:
+    def evaluate(params: Values, picks: np.ndarray, _: Any = (), ordered: bool = True) -> Arrays:
         values = model_variables(structure.equation, structure.data, params, picks, sources)
         for own, recipe in steps.items():
-            compute = recipe.ordered if own == name else recipe.compute
+            compute = recipe.ordered if ordered and own == name else recipe.compute
             values[own] = np.asarray(compute({read: values[read] for read in recipe.reads}))
         return values
 
@@ -180,6 +180,9 @@ def _with_verdict(
         obstacle = next((known[s].obstacle for s in sources if known[s].obstacle), None)
         verdicts, reasons = judge(structure, {name: Target(variable.shape, obstacle)}, evaluate)
         verdict, reason = verdicts[name], reasons[name]
+        variable = _with_edges(
+            variable, structure, draws, functools.partial(evaluate, ordered=False)
+        )
     if np.isin(verdict, ("unchecked", "approximate")).all() and (
         parent := _monotone_parent(recipes[name], draws, variable)
     ):
@@ -213,6 +216,34 @@ def _monotone_parent(recipe: _Recipe, draws: Draws, variable: Variable) -> Varia
     )
     turns = (steps > 0).any() and (steps < 0).any()
     return None if turns or level.any() else parent
+
+
+def _with_edges(
+    variable: Variable, structure: Structure, draws: Draws, evaluate: Callable[..., Arrays]
+) -> Variable:
+    """Carry over each boundary that the data do not exclude, where it fixes an end of the range."""
+    names = structure.equation.unknown_names
+    if variable.draws.dtype.kind != "f" or "edges" not in results.group_names(draws.idata):
+        return variable
+    least, greatest = variable.draws.min(axis=(0, 1)), variable.draws.max(axis=(0, 1))
+    edges = np.full((*variable.shape, 2, 2), np.nan)
+    flat = draws.flat({name: draws.values[name] for name in names})
+    index = np.linspace(0, len(flat[names[0]]) - 1, 8).astype(int)
+    for name in names:
+        if (own := draws.variable(name).edges) is None:
+            continue
+        for *element, end in np.argwhere(~np.isnan(own[..., 0])):
+            boundary, pvalue = own[*element, end]
+            params = {unknown: values[index] for unknown, values in flat.items()}
+            params[name][:, *element] = boundary
+            values = evaluate(params, np.arange(len(index)))[variable.name]
+            pinned = np.isclose(values, values[0], rtol=1e-12, atol=0).all(axis=0) & (
+                least < greatest
+            )
+            ends = np.stack([pinned & (values[0] <= least), pinned & (values[0] >= greatest)], -1)
+            found = np.stack(np.broadcast_arrays(values[0][..., None], pvalue), -1)
+            edges = np.where((ends & ~(edges[..., 1] >= pvalue))[..., None], found, edges)
+    return variable if np.isnan(edges).all() else replace(variable, edges=edges)
 
 
 def _with_normal_law(variable: Variable, structure: Structure, recipe: _Recipe) -> Variable:

@@ -1,6 +1,6 @@
 """Closed forms for a linear model with normal noise and one unknown scale, however written."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from scipy import special
 
 from .distributions.laws import Law
 from .equation.compiled import on_host
-from .equation.core import EXACT, MISSING, Data, Values
+from .equation.core import EXACT, MISSING, Data, Equation, Values
 from .equation.inverse import by_row
 from .equation.noise import host_law
 from .structure.orbits import pivots_at
@@ -38,9 +38,9 @@ class LeastSquares(NamedTuple):
 
 def least_squares(structure: Structure) -> LeastSquares | None:
     """None unless the noise is standard normal, and linear in the locations over one scale."""
-    if not (structure.explicit_group and _is_standard_normal(structure)):
-        return None
     equation, data, geometry = structure.equation, structure.data, structure.geometry
+    if not (structure.explicit_group and is_standard_normal(equation, data, equation.noise_names)):
+        return None
     status = np.full(equation.num_rows, EXACT) if data.status is None else data.status
     is_scale, size = geometry.funnel.any(axis=0), len(geometry.centre)
     if is_scale.sum() != 1 or ((status != EXACT) & (status != MISSING)).any():
@@ -77,10 +77,10 @@ def least_squares(structure: Structure) -> LeastSquares | None:
     return LeastSquares(on_host(params), np.column_stack([np.ones(len(white)), ratios, white]), df)
 
 
-def _is_standard_normal(structure: Structure) -> bool:
-    equation = structure.equation
-    laws = [host_law(equation, structure.data, name) for name in equation.noise_names]
-    return equation.num_noise == equation.num_rows and all(
+def is_standard_normal(equation: Equation, data: Data, names: Sequence[str]) -> bool:
+    """Whether each of these noise sites has the standard normal law."""
+    laws = [host_law(equation, data, name) for name in names]
+    return all(
         type(law) is dist.Normal and np.all(law.loc == 0) and np.all(law.scale == 1) for law in laws
     )
 

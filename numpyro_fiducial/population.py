@@ -1,13 +1,15 @@
 """The law of one observation at given unknowns: its quantiles and its tail probabilities."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpyro.distributions import Normal
 from scipy import special
 
 from . import results
@@ -16,9 +18,12 @@ from .distributions.tails import from_logit, logit
 from .equation.arrays import in_pieces, take
 from .equation.compiled import MAX_BATCH_ELEMENTS, kernel, on_host
 from .equation.core import Data, Equation, Values
+from .equation.noise import host_law
 from .equation.program import Leaves, trace_program
 from .equation.symbolic import find_steps, undo
 from .errors import FiducialError
+from .gaussian import is_standard_normal
+from .limits import check_limit
 from .roots import solve_increasing
 from .simulation import forward_equation
 from .stored import stored_unknowns
@@ -26,6 +31,15 @@ from .stored import stored_unknowns
 PIECE = 1024
 # Log odds at which the equation is checked to be monotone in its noise.
 _GRID = np.linspace(-12, 12, 25)
+
+
+class _Form(NamedTuple):
+    """How a site is read: row by row in its one noise site, or `summed` over normal noise."""
+
+    site: str
+    noise: tuple[str, ...]
+    summed: bool = False
+    alike: bool = False
 
 
 class Population:
@@ -56,17 +70,16 @@ class Population:
         self.site: str = site or sites[0]
         self.equation, self.leaves = _forward(fn, call, sites, at)
         self.params = stored_unknowns(self.equation, idata)
-        self.noise = _own_noise(self.equation, self.site)
-        self.discrete = not np.issubdtype(self.equation.dtype(self.noise), np.floating)
-        self.shape = self.equation.program.aval("generated", self.site).shape
-        self._alike = False
-
-        count = len(next(iter(self.params.values())))
-        few = take(self.params, np.linspace(0, count - 1, 4).astype(int))
-        values = self._at_a_few(few)
-        first = values.reshape(len(values), -1)[:, :1].reshape(-1, *[1] * len(self.shape))
-        spread = np.abs(values - values[::-1]).max(initial=0, where=np.isfinite(values))
-        if np.allclose(values, first, rtol=1e-14, atol=1e-13 * spread, equal_nan=True):
+        aval = self.equation.program.aval("generated", self.site)
+        self.shape, self._alike = aval.shape, False
+        self._names = _noise_behind(self.equation, self.site)
+        self.discrete = any(self.equation.dtype(name).kind != "f" for name in self._names)
+        self._form, values = self._find_form(_typical(self.params))
+        by_row = values.reshape(len(values), -1)
+        finite = np.where(np.isfinite(by_row), by_row, 0.0)
+        if np.allclose(
+            by_row, by_row[:, :1], rtol=1e-14, atol=1e-13 * np.median(finite.std(axis=0))
+        ):
             self.shape, self._alike = (), True
 
     def quantile(self, params: Values, probability: float) -> np.ndarray:
@@ -88,27 +101,43 @@ class Population:
             self.shape, self._alike = own, False
 
     def _run(self, function: Callable[..., Array], params: Values, values: np.ndarray) -> Any:
-        def piece(params: Values, values: np.ndarray) -> Array:
-            options = {"site": self.site, "noise": self.noise, "alike": self._alike}
-            return function(self.equation, self.leaves, params, values, **options)
-
-        rows = math.prod(self.equation.shape(self.noise))
-        size = min(PIECE, max(1, MAX_BATCH_ELEMENTS // rows))
+        form = self._form._replace(alike=self._alike)
+        work = self.equation.num_noise * (math.prod(self.shape) if form.summed else 1)
+        piece = functools.partial(function, self.equation, self.leaves, form=form)
+        size = min(PIECE, max(1, MAX_BATCH_ELEMENTS // work))
         return in_pieces(piece, size, on_host(dict(params)), values)
 
-    def _at_a_few(self, params: Values) -> np.ndarray:
-        """Numbers that tell rows with different laws apart; an error if the site has no CDF."""
-        if self.discrete:
-            return np.concatenate([self.log_odds(params, count) for count in (0.0, 3.0)])
-        values, separate = on_host(
-            _survey(self.equation, self.leaves, params, site=self.site, noise=self.noise)
+    def _find_form(self, params: Values) -> tuple[_Form, np.ndarray]:
+        """How the site depends on its noise, and numbers that tell rows' laws apart."""
+        equation, names = self.equation, self._names
+        aval = equation.program.aval("generated", self.site)
+        sizes = [math.prod(equation.shape(name)) for name in names]
+        forms = []
+        if (
+            sizes == [aval.size]
+            and not host_law(equation, Data(self.leaves, None), names[0]).event_dim
+        ):
+            self._form = _Form(self.site, names)
+            if self.discrete and aval.dtype.kind != "f":
+                return self._form, np.concatenate([self.log_odds(params, k) for k in (0.0, 3.0)])
+            forms += [] if self.discrete else [self._form]
+        if is_standard_normal(equation, Data(self.leaves, None), names):
+            forms.append(_Form(self.site, names, summed=True))
+        for form in forms if aval.dtype.kind != "c" else ():
+            if form.summed:
+                check_limit("entries in ∂G/∂u", aval.size * sum(sizes), MAX_BATCH_ELEMENTS * 4)
+            values, holds = on_host(_survey(equation, self.leaves, params, form=form))
+            with np.errstate(invalid="ignore"):
+                steps = np.diff(values, axis=1)
+            turns = (steps > 0).any(axis=1) & (steps < 0).any(axis=1)
+            if holds.all() and not turns.any() and not np.isnan(values).any():
+                return form, values.reshape(-1, *self.shape)
+        raise FiducialError(
+            f"The law of one observation at site {self.site!r} cannot be computed from the noise "
+            f"{list(names)}. The site must be real, and monotone in one noise site element by "
+            "element, or else linear in normal noise. Write the quantity as a function of the "
+            "variables for `.derive`, or use `.predict`."
         )
-        with np.errstate(invalid="ignore"):
-            steps = np.diff(values, axis=1)
-        turns = (steps > 0).any(axis=1) & (steps < 0).any(axis=1)
-        if turns.any() or np.isnan(values).any() or not separate.all():
-            raise _no_cdf(self.site, f"it is not monotone in {self.noise!r}, element by element")
-        return values.reshape(-1, *self.shape)
 
     def _count_quantile(self, params: Values, odds: float) -> np.ndarray:
         """The least count whose CDF reaches the probability, by doubling and then halving."""
@@ -123,26 +152,19 @@ class Population:
         return high
 
 
-def _no_cdf(site: str, cause: str) -> FiducialError:
-    return FiducialError(
-        f"The law of one observation at site {site!r} cannot be computed, as {cause}. Write the "
-        "quantity as a function of the variables for `.derive`, or use `.predict`."
-    )
+def _typical(params: Values) -> Values:
+    """Four draws off the boundaries, where a slope of 0 might hide how the rows differ."""
+    columns = np.column_stack([value.real.reshape(len(value), -1) for value in params.values()])
+    interior = np.sum((columns > columns.min(axis=0)) & (columns < columns.max(axis=0)), axis=1)
+    best = np.flatnonzero(interior == interior.max())
+    return take(params, best[np.linspace(0, len(best) - 1, 4).astype(int)])
 
 
-def _own_noise(equation: Equation, site: str) -> str:
+def _noise_behind(equation: Equation, site: str) -> tuple[str, ...]:
     program = equation.program
-    names = program.reads("generated", site) & set(program.names("law"))
-    names |= set().union(*(program.reads("law", name) for name in names)) & set(
-        program.names("law")
-    )
-    aval = program.aval("generated", site)
-    if len(names) != 1:
-        raise _no_cdf(site, f"it combines the noise sites {sorted(names)}")
-    (name,) = names
-    if math.prod(equation.shape(name)) != aval.size or aval.dtype.kind == "c":
-        raise _no_cdf(site, f"it has not one real value of {name!r} for each observation")
-    return name
+    reads = program.reads("generated", site)
+    reads |= set().union(*(program.reads("law", n) for n in program.names("law") if n in reads))
+    return tuple(name for name in program.names("law") if name in reads)
 
 
 def _forward(
@@ -206,28 +228,46 @@ def _without_data(
     yield {}
 
 
-def _site_at(equation: Equation, leaves: Leaves, params: Values, site: str, noise: str) -> Any:
-    """The site as a function of its standard noise, and that noise's law."""
+def _generator(equation: Equation, leaves: Leaves, params: Values, form: _Form) -> Any:
+    def generate(noise: Values) -> Array:
+        return equation.program.read("generated", leaves, params | noise, [form.site])[form.site]
 
-    def generate(u: Array) -> Array:
-        values = params | {noise: jnp.broadcast_to(u, equation.shape(noise))}
-        return equation.program.read("generated", leaves, values, [site])[site]
+    return generate
 
-    return generate, equation.law(Data(leaves, None), params, noise)
+
+def _site_at(equation: Equation, leaves: Leaves, params: Values, form: _Form) -> Any:
+    """The site as an elementwise function of one noise array, that array's law, and its shape."""
+    generate = _generator(equation, leaves, params, form)
+    if not form.summed:
+        (name,), shape = form.noise, equation.shape(form.noise[0])
+        law = equation.law(Data(leaves, None), params, name)
+        return lambda u: generate({name: jnp.broadcast_to(u, shape)}), law, shape
+    zero = {name: jnp.zeros(equation.shape(name)) for name in form.noise}
+    mean = generate(zero)
+    slopes = jax.jacrev(lambda noise: generate(noise).ravel()[: 1 if form.alike else None])(zero)
+    variance = sum((slope.reshape(len(slope), -1) ** 2).sum(axis=1) for slope in slopes.values())
+    spread = jnp.sqrt(variance).reshape(() if form.alike else mean.shape)
+    return lambda u: mean + spread * u, Normal(0.0, 1.0), mean.shape
 
 
 @kernel
-def _survey(equation: Equation, leaves: Leaves, params: Values, *, site: str, noise: str) -> Any:
-    """The site along a grid of its noise, and whether each row reads its own noise alone."""
-    shape = equation.shape(noise)
-    mix = np.random.default_rng(0).integers(len(_GRID), size=(1, *shape))
+def _survey(equation: Equation, leaves: Leaves, params: Values, *, form: _Form) -> Any:
+    """The site along a grid of its noise, and whether it has the form at noise off that grid."""
+    generator = np.random.default_rng(0)
 
     def one(params: Values) -> tuple[Array, Array]:
-        generate, law = _site_at(equation, leaves, params, site, noise)
+        generate, law, shape = _site_at(equation, leaves, params, form)
         grid = jax.vmap(lambda w: jnp.broadcast_to(from_logit(law, w), shape))(_GRID)
         values = jax.vmap(generate)(grid)
-        mixed = generate(jnp.take_along_axis(grid, mix, 0)[0])
-        expected = jnp.take_along_axis(values, mix.reshape(1, *mixed.shape), 0)[0]
+        if form.summed:
+            whole = _generator(equation, leaves, params, form)
+            noise = {name: 2 * generator.normal(size=equation.shape(name)) for name in form.noise}
+            mixed = whole(noise)
+            expected = sum(jax.jvp(whole, (jax.tree.map(jnp.zeros_like, noise),), (noise,)))
+        else:
+            mix = generator.integers(len(_GRID), size=(1, *shape))
+            mixed = generate(jnp.take_along_axis(grid, mix, 0)[0])
+            expected = jnp.take_along_axis(values, mix.reshape(1, *mixed.shape), 0)[0]
         spread = jnp.abs(values[len(_GRID) // 2 + 1] - values[len(_GRID) // 2])
         return values, jnp.isclose(mixed, expected, 1e-12, 1e-9 * spread).all()
 
@@ -236,63 +276,51 @@ def _survey(equation: Equation, leaves: Leaves, params: Values, *, site: str, no
 
 @kernel
 def _quantile(
-    equation: Equation,
-    leaves: Leaves,
-    params: Values,
-    odds: Array,
-    *,
-    site: str,
-    noise: str,
-    alike: bool,
+    equation: Equation, leaves: Leaves, params: Values, odds: Array, *, form: _Form
 ) -> Array:
     def one(params: Values, odds: Array) -> Array:
-        generate, law = _site_at(equation, leaves, params, site, noise)
+        generate, law, _ = _site_at(equation, leaves, params, form)
         # The site may rise or fall with its noise.
         both = jax.vmap(lambda w: generate(from_logit(law, w)))(jnp.stack([odds, -odds]))
         value = jnp.where(odds > 0, both.max(axis=0), both.min(axis=0))
-        return value.ravel()[0] if alike else value
+        return value.ravel()[0] if form.alike else value
 
     return jax.vmap(one)(params, odds)
 
 
 @kernel
 def _log_odds(
-    equation: Equation,
-    leaves: Leaves,
-    params: Values,
-    thresholds: Array,
-    *,
-    site: str,
-    noise: str,
-    alike: bool,
+    equation: Equation, leaves: Leaves, params: Values, thresholds: Array, *, form: _Form
 ) -> Array:
-    program, shape = equation.program, equation.shape(noise)
-    output = program.atoms("generated", site)[0]
-    steps = find_steps(program.graph, output, program.inputs[noise])
-    own = program.aval("generated", site).shape
+    program, noise = equation.program, form.noise[0]
+    output, own = (
+        program.atoms("generated", form.site)[0],
+        program.aval("generated", form.site).shape,
+    )
+    steps = None if form.summed else find_steps(program.graph, output, program.inputs[noise])
 
     def pick(value: Array, shape: tuple[int, ...]) -> Array:
-        return value.ravel()[0] if alike else jnp.reshape(value, shape)
+        return value.ravel()[0] if form.alike else jnp.reshape(value, shape)
 
     def one(params: Values, threshold: Array) -> Array:
-        generate, law = _site_at(equation, leaves, params, site, noise)
+        generate, law, shape = _site_at(equation, leaves, params, form)
         if not jnp.issubdtype(equation.dtype(noise), jnp.floating):
             return pick(jnp.broadcast_to(logit(law, threshold), shape), own)
+        median = generate(from_logit(law, 0.0))
+        if form.summed:
+            return pick(logit(law, (threshold - median) / (generate(1.0) - median)), own)
         if steps is None:
-            rising = generate(from_logit(law, 1.0)) > generate(from_logit(law, -1.0))
-            sign = pick(jnp.where(rising, 1.0, -1.0), shape)
+            sign = pick(jnp.where(generate(from_logit(law, 1.0)) > median, 1.0, -1.0), shape)
 
             def excess(odds: Array) -> Array:
-                return pick(generate(from_logit(law, sign * odds)), shape) - target
+                return pick(generate(from_logit(law, sign * odds)), shape) - pick(threshold, shape)
 
-            target = threshold if alike else threshold.reshape(shape)
             return pick(solve_increasing(excess, jnp.zeros_like(sign), atol=1e-12), own)
         known = program.environment(leaves, params)
         u = undo(program.graph, steps, jnp.broadcast_to(threshold, own), known)[0]
         odds = pick(jnp.broadcast_to(logit(law, pick(u, shape)), shape), own)
         # The inverse gives no sign of a threshold beyond the site's range, so the median decides.
-        above = threshold > pick(generate(from_logit(law, 0.0)), own)
         size = jnp.where(jnp.isnan(pick(u, own)), jnp.inf, jnp.abs(odds))
-        return jnp.where(above, size, -size)
+        return jnp.where(threshold > pick(median, own), size, -size)
 
     return jax.vmap(one)(params, thresholds)
