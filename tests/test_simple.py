@@ -78,6 +78,12 @@ def test_a_draw_that_overshoots_goes_on_the_boundary():
     assert_quantiles(theta, {stats.norm.cdf(-0.5): 0, 0.5: 0.5, stats.norm.cdf(2): 2.5})
 
 
+def test_every_draw_may_overshoot_if_the_data_are_possible():
+    assert shares(scalar(jnp.add, constraints.positive).sample(0, -6.0)) == (1, 0)
+    with pytest.raises(nf.FiducialError, match="no solution"):
+        scalar(lambda theta, u: theta + u**2, constraints.positive).sample(0, -1.0)
+
+
 def test_the_boundary_of_a_real_unknown_is_infinite():
     theta = draws(scalar(lambda theta, u: jnp.tanh(theta) + u).sample(0, 0.5), "theta")
     assert_share((theta == np.inf).mean(), stats.norm.cdf(-0.5), SIZE)

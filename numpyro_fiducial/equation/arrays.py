@@ -7,19 +7,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .compiled import on_host
+from .compiled import is_traced, on_host
 
 
 def namespace(*values: Any) -> Any:
     """`jax.numpy` if any of the values is traced, and otherwise NumPy."""
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
-    return jnp if traced else np
+    return jnp if is_traced(values) else np
 
 
 def take(values: Any, index: Any) -> Any:
     """Index the leading axis of every array."""
     xp = namespace(values, index)
     return jax.tree.map(lambda array: xp.asarray(array)[index], values)
+
+
+def running_maximum(values: Any) -> Any:
+    """Along the leading axis."""
+    return jax.lax.cummax(values) if is_traced(values) else np.maximum.accumulate(values)
 
 
 def next_key(key: Any, number: Any) -> Any:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpyro.distributions import Distribution, biject_to
 
 from ..roots import solve_increasing
 from .arrays import in_pieces, namespace, take
@@ -16,6 +17,7 @@ from .solve import follow, residual, solve
 
 PIECE = 512
 MAX_RETRIES = 4
+UPHILL_REACH = 100
 NUM_NEIGHBOURS = 256
 
 
@@ -114,7 +116,9 @@ def _bracket(equation: Equation, data: Data, unit: Array, pivots: Values, starts
         found = solve_increasing(
             lambda t: jnp.where(open_, sign * mismatch(t), t), origin, atol=atol
         )
-        return jnp.where(open_, found, t), -sign, passes + 1
+        # Far uphill, a change of sign is more likely an overflow than a root.
+        spurious = (passes > 0) & (jnp.abs(slope) > 0) & (jnp.abs(found) > UPHILL_REACH)
+        return jnp.where(open_ & ~spurious, found, t), -sign, passes + 1
 
     t, _, _ = jax.lax.while_loop(
         lambda state: ~jnp.isfinite(state[0]).all() & (state[2] < 2),
@@ -194,6 +198,24 @@ def overshoots(search: Search, pivots: Values) -> tuple[Any, Any]:
     """
     equation, data, centre, unit = search
     return on_host(_overshoots(equation, data, centre, unit, pivots))
+
+
+def is_possible(search: Search, pivots: Values) -> Any:
+    """For one unknown: whether noise far in its tails has a root, if none of `pivots` has."""
+    return overshoots(search, _exaggerate(search.equation, search.data, pivots))[1].any()
+
+
+@kernel
+def _exaggerate(equation: Equation, data: Data, pivots: Values) -> Values:
+    def stretch(name: str, values: Array) -> Array:
+        law = equation.pivot_law(data, name)
+        # Only a density vouches for the support.
+        if type(law).log_prob is Distribution.log_prob or law.support.is_discrete:
+            return values
+        transform, factors = biject_to(law.support), np.geomspace(1, 100, len(values))
+        return jax.vmap(lambda u, factor: transform(factor * transform.inv(u)))(values, factors)
+
+    return {name: stretch(name, values) for name, values in pivots.items()}
 
 
 @kernel

@@ -16,6 +16,7 @@ from ..equation.noise import draw_pivots
 from ..equation.search import (
     Search,
     has_second_root,
+    is_possible,
     overshoots,
     roots,
     roots_from,
@@ -183,11 +184,14 @@ def _status(search: Search, tally: _Tally, users_solver: bool, verify: bool) -> 
             wrong |= solved.any() & on_host(
                 _misses(equation, data, checked.params, checked.pivots, z)
             )
+    possible = solved.any()
+    if equation.num_unknowns == 1 and (xp is jnp or not possible):
+        possible |= is_possible(search, take(solutions.pivots, slice(NUM_CHECKED)))
     failures = {
-        Status.IMPROPER: collapsed & solved.any(),
+        Status.IMPROPER: collapsed & (solved.sum() > 1),
         Status.NOT_UNIQUE: several,
         Status.NOT_REPRODUCED: wrong,
-        Status.NO_SOLUTION: ~solutions.kept.all() | ~solved.any(),
+        Status.NO_SOLUTION: ~solutions.kept.all() | ~possible,
     }
     return xp.select(list(failures.values()), list(map(int, failures)), int(Status.OK))
 
