@@ -6,6 +6,7 @@ from .derived import exceedance, quantile
 from .errors import FiducialError, FiducialWarning
 from .model import FiducialModel
 from .primitives import observe
+from .studies import coverage, frequentist_risk
 from .version import __version__
 
 __all__ = [
@@ -15,9 +16,11 @@ __all__ = [
     "__version__",
     "bartlett",
     "compare",
+    "coverage",
     "decide",
     "distributions",
     "exceedance",
+    "frequentist_risk",
     "interval",
     "losses",
     "models",

@@ -1,0 +1,137 @@
+"""Fit many data sets in compiled batches, and stack their results."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from . import posterior, results
+from .equation.inverse import carried_noise
+from .errors import FiducialError
+from .problem import Declared, Problem
+from .samplers.devices import map_structures
+from .samplers.draws import Status, failure
+from .samplers.run import Completed, complete, run
+from .structure.record import Structure
+
+DATASET = "dataset"
+SITE_ARGUMENT = "site_values"
+
+Groups = dict[str, dict[str, np.ndarray]]
+
+
+def progress(total: int, progress_bar: bool | None) -> tqdm:
+    """A bar over data sets. By default, long work shows it on a terminal or in a notebook."""
+    hidden = None if progress_bar is None else not progress_bar
+    delay = 0.0 if progress_bar else 1.0
+    return tqdm(total=total, disable=hidden, delay=delay, leave=False, unit=" data sets")
+
+
+def keys_for(key: np.ndarray, *path: int) -> np.ndarray:
+    """Raw key data of the stream at `path` below `key`."""
+    return np.random.SeedSequence(key.tolist(), spawn_key=path).generate_state(2)
+
+
+def under_handler(model: Any, handler: Callable[..., Any]) -> Any:
+    """A copy of a model that runs under `handler(fn, values)`, with one more keyword for these.
+
+    It has no short routes, which know nothing of the handler.
+    """
+
+    def fn(*args: Any, **kwargs: Any) -> None:
+        handler(model.fn, kwargs.pop(SITE_ARGUMENT))(*args, **kwargs)
+
+    def solve(*args: Any, **kwargs: Any) -> Any:
+        del kwargs[SITE_ARGUMENT]
+        return model.solve(*args, **kwargs)
+
+    fn.__wrapped__ = model.fn  # type: ignore[attr-defined]
+    other = copy.copy(model)
+    other.fn, other.reduced, other.invariant = fn, None, None
+    other.solve = solve if model.solve and not model.reduced else None
+    other._declare = lambda *_, **__: Declared()
+    return other
+
+
+def draw_all(
+    problems: Sequence[Problem],
+    keys: Sequence[np.ndarray],
+    num_chains: int,
+    num_samples: int,
+    keep_noise: bool = False,
+) -> list[Completed | FiducialError]:
+    """Each problem's draws, or the reason that it has none."""
+    tasks = [(p.structure, p.solve, key) for p, key in zip(problems, keys, strict=True)]
+    options: Any = {"num_chains": num_chains, "num_samples": num_samples, "keep_noise": keep_noise}
+    outcomes = []
+    for problem, key, done in zip(
+        problems, keys, map_structures(draw_one, tasks, **options), strict=True
+    ):
+        if done.status != Status.OK:  # on the host the samplers have more to fall back on
+            done = problem.draw(key, **options)
+        outcomes.append(
+            done if done.status == Status.OK else failure(problem.equation, done.status)
+        )
+    return outcomes
+
+
+def draw_one(
+    structure: Structure, solve: Any, key: Any, num_chains: int, num_samples: int, keep_noise: bool
+) -> Completed:
+    """One data set's draws, in a trace."""
+    # Unless it is given the structure's own data, a sampler climbs the likelihood afresh.
+    data = structure.data if structure.fit is not None else structure.data._replace()
+    draws = run(structure, data, key, num_chains, num_samples, solve)
+    return complete(structure, data, key, draws, keep_noise=keep_noise)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Drawn(Problem):
+    done: Completed
+
+    def draw(self, *_: Any, **__: Any) -> Completed:
+        return self.done
+
+
+def result_of(
+    model: Any, problem: Problem, done: Completed, key: np.ndarray, num_chains: int
+) -> results.InferenceData:
+    """The result that `.sample` makes of these draws."""
+    drawn = _Drawn(**{f.name: getattr(problem, f.name) for f in fields(problem)}, done=done)
+    dims = model._dims(problem.structure.equation.program) | model._dims(problem.equation.program)
+    num_samples = len(next(iter(done.variables.values()))) // num_chains
+    labels = dims, problem.call.coords
+    return posterior.sample(drawn, key, labels, num_chains, num_samples, bool(done.noise), False)
+
+
+def stack(members: Sequence[Mapping[str, Mapping[str, Any]]], drawn: Sequence[str]) -> Groups:
+    """The groups of several results, with an axis of data sets after any chain and draw.
+
+    Where a data set lacks a value, it is NaN, or False, or empty text.
+    """
+    stacked: Groups = {}
+    names = dict.fromkeys((group, name) for m in members for group in m for name in m[group])
+    for group, name in names:
+        parts = {
+            position: np.asarray(member[group][name])
+            for position, member in enumerate(members)
+            if name in member.get(group, ())
+        }
+        shapes = {part.shape for part in parts.values()}
+        if len(set(map(len, shapes))) > 1:
+            raise FiducialError(
+                f"`{name}` has the shapes {sorted(shapes)} in different data sets, which one "
+                "result cannot hold. Give it the same number of axes in all of them."
+            )
+        dtype = np.result_type(*{part.dtype for part in parts.values()})
+        if dtype.kind in "iu" and (len(shapes) > 1 or len(parts) < len(members)):
+            dtype = np.dtype(float)
+        blank = {"f": np.nan, "c": np.nan, "U": "", "O": ""}.get(dtype.kind, 0)
+        array = np.full((len(members), *map(max, zip(*shapes, strict=True))), blank, dtype)
+        for position, part in parts.items():
+            array[position, *map(slice, part.shape)] = part
+        stacked.setdefault(group, {})[name] = np.moveaxis(array, 0, 2 * (group in drawn))
+    return stacked

@@ -1,0 +1,151 @@
+"""The scalars whose limits a study follows."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from .. import results
+from ..decisions.variables import Draws, Element, Var
+from ..decisions.vectorize import Batch, Vectorized
+from ..derived import Feature, derive
+from ..errors import FiducialError
+from ..many import DATASET, Groups, stack
+from ..population import Population
+from .experiment import Trial
+
+Arrays = Mapping[str, np.ndarray]
+
+
+class Quantities:
+    """Variables and functions of them, element by element, as found at one fitted trial.
+
+    Attributes
+    ----------
+    labels, guarantees
+        One for each element.
+    """
+
+    def __init__(self, asked: Any, trial: Trial, idata: results.InferenceData) -> None:
+        model, call = trial.bound.case.model, trial.bound.case.call
+        wanted = _by_name(asked, trial)
+        functions = {name: var for name, var in wanted.items() if not isinstance(var, str)}
+        judged = idata
+        if functions:
+            judged = derive(model.fn, model._structure(call), call, idata, functions)
+        self.labels: list[str] = []
+        self.guarantees: list[str] = []
+        self._parts: dict[str, tuple[Var, tuple[int, ...], np.ndarray]] = {}
+        for name, var in wanted.items():
+            variable = Draws(judged).variable(var if isinstance(var, str) else name)
+            if asked is not None:
+                variable.require_identified()
+                variable.require_real()
+            usable = (variable.guarantee != "unidentified") & (variable.draws.dtype.kind != "c")
+            if not (kept := np.flatnonzero(usable)).size:
+                continue
+            if isinstance(var, Feature):
+                population = Population(model.fn, call, idata, var.site, var.at)
+                var = functools.partial(_feature, var, population)
+            self._parts[name] = variable.name if isinstance(var, str) else var, variable.shape, kept
+            variable.name = name
+            self.labels += [variable.labels()[index] for index in kept]
+            self.guarantees += [str(verdict) for verdict in np.ravel(variable.guarantee)[kept]]
+        if not self.labels:
+            raise FiducialError(
+                "No variable is real, identified and of known true value. Name functions that are "
+                "in `quantities=`, and let `truth` give the values of the model's variables."
+            )
+        self._functions = {
+            name: Vectorized(var) for name, (var, *_) in self._parts.items() if callable(var)
+        }
+
+    def values(self, variables: Arrays) -> np.ndarray:
+        """The quantities along a last axis, from variables with one leading axis."""
+        columns = []
+        for name, (var, shape, kept) in self._parts.items():
+            try:
+                value = self._functions[name](variables) if callable(var) else variables[var]
+            except KeyError as error:
+                raise FiducialError(
+                    f"The true value of `{name}` needs that of `{error.args[0]}`. Let `truth` "
+                    "return it."
+                ) from error
+            _check_shape(name, value.shape[1:], shape)
+            columns.append(value.reshape(len(value), -1)[:, kept])
+        return np.concatenate(columns, axis=1, dtype=float)
+
+    def truths(self, trials: Sequence[Trial]) -> np.ndarray:
+        """The true values, by data set and quantity. One that is given by name is taken as is."""
+        known = stack([{"": trial.truth} for trial in trials], ())[""]
+        values = self.values(known)
+        if np.isnan(values).any():
+            label = self.labels[np.isnan(values).any(axis=0).argmax()]
+            raise FiducialError(f"`{label}` is NaN at the truth. Define it there.")
+        return values
+
+    def elements(self, members: Sequence[Groups]) -> list[list[Element]]:
+        """For each data set's groups, the quantities as `nf.interval` reads them."""
+        groups = stack(members, ("posterior", "bounds"))
+        draws = Draws(results.build(groups, dims={name: [DATASET] for name in groups["posterior"]}))
+        rows: list[list[Element]] = [[] for _ in members]
+        for name, (var, shape, kept) in self._parts.items():
+            variable = draws.variable(var, name)
+            _check_shape(name, variable.shape[1:], shape)
+            found = np.fromiter(variable.elements(), object).reshape(len(members), -1)
+            for row, own in zip(rows, found[:, kept], strict=True):
+                row.extend(own)
+        return rows
+
+    def spread(self, given: Mapping[str, Any]) -> np.ndarray:
+        """A rival's pairs `(low, high)`, by name or label, as (quantity, 2); NaN where absent."""
+        if not isinstance(given, Mapping) or given.keys().isdisjoint([*self._parts, *self.labels]):
+            raise FiducialError(
+                f"A rival must return a dict from any of {list(self._parts)} to `(low, high)`, "
+                f"but gives {given!r:.80}."
+            )
+        ends, start = np.full((len(self.labels), 2), np.nan), 0
+        for name, (_, shape, kept) in self._parts.items():
+            if name in given:
+                pair = [np.broadcast_to(end, shape).ravel()[kept] for end in given[name]]
+                ends[start : start + len(kept)] = np.transpose(pair)
+            start += len(kept)
+        for position, label in enumerate(self.labels):
+            if label in given:
+                ends[position] = tuple(given[label])
+        return ends
+
+
+def _check_shape(name: str, shape: tuple[int, ...], first: tuple[int, ...]) -> None:
+    if shape != first:
+        raise FiducialError(
+            f"`{name}` has shape {first} in one data set and {shape} in another. Name quantities "
+            "of one shape in `quantities=`."
+        )
+
+
+def _by_name(asked: Any, trial: Trial) -> dict[str, Any]:
+    if asked is None:
+        program = trial.bound.equation.program
+        names = program.names("guess") + program.names("variable")
+        return {name: name for name in names if name in trial.truth}
+    if isinstance(asked, Mapping):
+        return {str(name): var for name, var in asked.items()}
+    listed = asked if isinstance(asked, list | tuple) else [asked]
+    wanted = {var if isinstance(var, str) else _name_of(var): var for var in listed}
+    if len(wanted) < len(listed):
+        raise FiducialError("`quantities` need different names. Pass a dict from name to function.")
+    return wanted
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", "<lambda>").replace("<lambda>", "function")
+
+
+def _feature(feature: Feature, population: Population, values: Mapping[str, Batch]) -> Batch:
+    params = {name: values[name].draws for name in population.equation.unknown_names}
+    if feature.probability is not None:
+        return Batch(population.quantile(params, feature.probability))
+    return Batch(special.expit(-population.log_odds(params, feature.threshold)))
