@@ -10,6 +10,7 @@ import numpy as np
 
 from . import adapters, calls, derived, haar, likelihood, options, posterior, simulation
 from .calls import Call
+from .conditioning import Conditioned, classify_model
 from .equation.core import Data, Equation
 from .equation.dataset import bind, observed_leaves
 from .equation.program import Program
@@ -210,7 +211,7 @@ class FiducialModel:
 
         Each is a function of the dict of one draw's variables, a `quantile` or an `exceedance`.
         """
-        call = calls.restore(idata)
+        call = self._population_call(idata)
         return derived.derive(self.fn, self._structure(call), call, idata, functions)
 
     @in_float64
@@ -227,7 +228,7 @@ class FiducialModel:
 
         `at` is a dict of new model arguments, such as covariates. `site` picks among several.
         """
-        call = calls.restore(idata)
+        call = self._population_call(idata)
         structure = self._structure(call)
         return tolerance_interval(self.fn, structure, call, idata, content, level, side, at, site)
 
@@ -255,6 +256,15 @@ class FiducialModel:
         call = self._call(args, kwargs) if args or kwargs else None
         return haar.bayesian_model(self.fn, self._call, self._structure, call, False)
 
+    def given(self, condition: Callable[..., Any], eliminate: str) -> "FiducialModel":
+        """The model conditioned on `condition(params) == 0`.
+
+        The unknown `eliminate` is solved from the others. The density is this model's divided by
+        the condition's slope in that unknown, so `a - b` and `a / b - 1` give different answers.
+        """
+        fn = Conditioned(self.fn, condition, eliminate)
+        return FiducialModel(fn, prepare=self.prepare, dims=self.dims, coords=self.coords)
+
     def __repr__(self) -> str:
         return f"FiducialModel({getattr(self.fn, '__name__', type(self.fn).__name__)})"
 
@@ -275,12 +285,18 @@ class FiducialModel:
             kwargs, coords = prepared
         return calls.make_call(self.fn, args, kwargs, self.coords | dict(coords))
 
+    def _population_call(self, idata: InferenceData) -> Call:
+        """The arguments at which the model's sites are the observations behind a result."""
+        return calls.restore(idata)
+
     def _structure(self, call: Call) -> Structure:
         """The structure of the full model."""
-        return self._classify(*bind(self.fn, call.args, call.kwargs))
+        return self._classify(*bind(self.fn, call.args, call.kwargs), call)
 
-    def _classify(self, equation: Equation, data: Data, guess: np.ndarray) -> Structure:
-        structure = classify(equation, data, guess)
+    def _classify(
+        self, equation: Equation, data: Data, guess: np.ndarray, call: Call | None = None
+    ) -> Structure:
+        structure = classify_model(self.fn, call, equation, data, guess)
         if structure.kind == "selected" and isinstance(self.fn, adapters.WithoutPriors):
             raise self.fn.unidentified("the equation has many solutions")
         return structure
@@ -296,7 +312,7 @@ class FiducialModel:
         if self.reduced is not None and data.status is None and not full:
             values = self.reduced[0](equation.unflatten(data.y), *call.args, **call.kwargs)
         if values is None or not self._trusted:
-            structure = whole = self._classify(equation, data, guess)
+            structure = whole = self._classify(equation, data, guess, call)
             kind = whole.kind
         if self.reduced is not None and values is not None:
             statistics, reduced_fn = self.reduced
@@ -312,7 +328,7 @@ class FiducialModel:
         if self.solve is not None and (self.reduced is None or statistics is not None):
             solve = options.bind_solve(self.solve, structure.equation, call)
         if self.invariant is not None:
-            checked = self._classify(equation, data, guess) if statistics else structure
+            checked = self._classify(equation, data, guess, call) if statistics else structure
             invariant = options.check_invariant(self.invariant, checked, call)
         return Problem(
             self.fn,
@@ -325,6 +341,7 @@ class FiducialModel:
             solve,
             declared,
             invariant,
+            self._trusted,
         )
 
     def _dims(self, program: Program) -> dict[str, Any]:

@@ -62,6 +62,7 @@ class Problem:
     solve: Any = None
     declared: Declared = field(default_factory=Declared)
     invariant: Any = None
+    trusted: bool = False
 
     def draw(
         self,
@@ -76,7 +77,7 @@ class Problem:
         """Draws at these data, or at other observed values. Traceable in `key` and `observed`."""
         structure = self.structure
         data, solve = (structure.data, self.solve) if observed is None else self.observing(observed)
-        draws = run(structure, data, key, num_chains, num_samples, solve, report)
+        draws = run(structure, data, key, num_chains, num_samples, solve, report, not self.trusted)
         return complete(structure, data, key, draws, keep_noise=keep_noise)
 
     def observing(self, observed: Mapping[str, Any]) -> tuple[Data, Any]:

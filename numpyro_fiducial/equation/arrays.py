@@ -37,6 +37,8 @@ def next_key(key: Any, number: Any) -> Any:
 def in_pieces(function: Callable[..., Any], size: int, *inputs: Any) -> Any:
     """Apply a kernel to pieces of one size, so that it compiles once for any number of draws."""
     count = len(jax.tree.leaves(inputs)[0])
+    if count == size:
+        return on_host(function(*inputs))
     index = np.arange(-(-count // size) * size).reshape(-1, size) % count
     if namespace(inputs) is jnp:
         stacked = jax.lax.map(lambda piece: function(*piece), take(inputs, index))

@@ -11,6 +11,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 State = TypeVar("State")
 
 MAX_BATCH_ELEMENTS = 2**21
+_HOST_TYPES = {np.ndarray, np.float64, np.int64, np.bool_, float, int}
 
 
 def kernel(function: Function) -> Function:
@@ -48,7 +49,7 @@ def repeat(running: Callable[[State], Any], step: Callable[[State], State], stat
     On the host only the kernels that a step reaches are compiled, those free of the model are
     shared between models, and Ctrl-C is heard between steps.
     """
-    while not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(state)):
+    while not is_traced(state):
         if not running(state):
             return state
         state = step(state)
@@ -64,6 +65,14 @@ def branch(condition: Any, if_true: Callable[[], State], if_false: Callable[[], 
 
 def on_host(values: State) -> State:
     """NumPy arrays outside a trace, so that arithmetic between kernels compiles nothing."""
-    return jax.tree.map(
-        lambda x: x if isinstance(x, jax.core.Tracer) else np.asarray(x)[()], values
+    leaves, tree = jax.tree.flatten(values)
+    return tree.unflatten(
+        [x if isinstance(x, jax.core.Tracer) else np.asarray(x)[()] for x in leaves]
+    )
+
+
+def is_traced(*values: Any) -> bool:
+    """Whether any array among the values is being traced."""
+    return not _HOST_TYPES.issuperset(map(type, leaves := jax.tree.leaves(values))) and any(
+        isinstance(leaf, jax.core.Tracer) for leaf in leaves
     )

@@ -25,11 +25,14 @@ class Jacobian(NamedTuple):
         Otherwise, if not None, these p rows of D suffice, as an invariant exists.
     row_scale
         Multiplies the rows, so that no site's units matter.
+    factor
+        If not None, a pytree that is called as `(equation, data, z, noise)` in place of all this.
     """
 
     slope: Any = None
     base: Any = None
     row_scale: Any = None
+    factor: Any = None
 
 
 def log_noise_density(equation: Equation, data: Data, values: Values, name: str) -> Array:
@@ -108,6 +111,8 @@ def log_jacobian(
     equation: Equation, data: Data, jacobian: Jacobian, z: Array, noise: Values
 ) -> Array:
     """log sqrt(det DᵀD) at the noise that reproduces the data."""
+    if jacobian.factor is not None:
+        return jacobian.factor(equation, data, z, noise)
     if jacobian.slope is not None:
         return z @ jacobian.slope
     design = equation.design(data, z, noise)

@@ -235,4 +235,8 @@ def _plate_names(site: dict[str, Any]) -> tuple[str | None, ...]:
         axis = len(shape) - event_dim + frame.dim
         if axis >= 0 and shape[axis] == frame.size:
             names[axis] = frame.name
+    if event_dim and site["is_observed"]:
+        # An interval's two ends are read as one value.
+        paired = isinstance(unwrap(site["fn"])[0], dist.IntervalCensoredDistribution)
+        return tuple(names[:-1] if paired else names)
     return tuple(names)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..equation.arrays import namespace
+from ..equation.arrays import namespace, running_maximum
 from ..equation.compiled import repeat
 from ..equation.density import IMPOSSIBLE
 from .mixture import (
@@ -79,8 +79,7 @@ def holding_time(z: Any) -> Any:
     """
     xp, steps = namespace(z), np.arange(len(z))[:, None]
     fresh = xp.concatenate([np.ones((1, z.shape[1]), bool), z[1:, :, 0] != z[:-1, :, 0]])
-    latest = np.maximum.accumulate if xp is np else jax.lax.cummax
-    age = steps - latest(xp.where(fresh, steps, 0))
+    age = steps - running_maximum(xp.where(fresh, steps, 0))
     regions = _regions(z.reshape(age.size, -1), np.full(age.size, 1 / age.size))
     return ((2 * age.ravel() + 1) @ regions / (regions.sum(axis=0) + 0.002)).max()
 

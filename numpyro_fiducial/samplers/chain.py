@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..equation.arrays import namespace
+from ..equation.arrays import in_pieces, namespace, running_maximum
 from ..equation.compiled import branch, kernel, on_host, repeat
 from ..equation.core import Data, Equation
 from ..equation.density import IMPOSSIBLE
@@ -68,11 +68,12 @@ class Target(NamedTuple):
     log_density: Callable[[Any], Any]
     key: Any
     size: int
+    piece: int
 
     def block(self, mixture: Mixture, counter: Any, count: int) -> tuple[Block, Any]:
         normal, exponential = variates(self.key, counter, count, self.size)
-        z, log_proposal = on_host(propose(mixture, normal, exponential))
-        return Block(z, log_proposal, self.log_density(z)), exponential
+        z, log_proposal = propose(mixture, normal, exponential)
+        return Block(z, log_proposal, in_pieces(self.log_density, self.piece, z)), exponential
 
 
 @np.errstate(all="ignore")
@@ -100,7 +101,7 @@ def draw(
         mixture = single(component)
     elif structure.heavy_tailed and structure.geometry.funnel.any():
         mixture = modes.add_ridges(structure, data, fit, mixture, chart.log_density, count)
-    target = Target(chart.log_density, key, equation.num_unknowns)
+    target = Target(chart.log_density, key, equation.num_unknowns, count)
     # A round of adaptation is worth while only if it costs less than the thinning that it saves.
     patience = 1 + int(np.log2(1 + num_chains * num_samples / count))
 
@@ -233,13 +234,13 @@ def _run(
     num_samples: int,
     report: Callable[[float], None] | None,
 ) -> Chains:
-    count = len(pilot.block.z)
-    if num_chains * num_samples > 16 * count:
-        count = num_chains * -(-num_samples // 8)
+    # Whole pieces, so that one compiled density serves; few blocks, as each copies the draws.
+    pieces = -(-num_chains * num_samples // target.piece)
+    count = target.piece * (min(pieces, 8) if pieces <= 64 else pieces // 8)
 
     def step(chains: Chains) -> Chains:
         block, exponential = target.block(pilot.best, chains.counter, count)
-        chains = on_host(_walk(chains, block, exponential, thinning))
+        chains = _walk(chains, block, exponential, thinning)
         if report is not None:
             report(min(1.0, float(chains.steps / (thinning * num_samples))))
         return chains
@@ -259,34 +260,48 @@ def _start(block: Block, counter: Any, num_chains: int, num_samples: int) -> Cha
     return Chains(state, log_weight.ravel()[chosen], kept, np.int64(0), empty, empty, counter)
 
 
-@jax.jit
-def _walk(chains: Chains, block: Block, exponential: Array, thinning: Array) -> Chains:
+def _walk(chains: Chains, block: Block, exponential: Any, thinning: Any) -> Chains:
     """Accept or reject a block of proposals in turn, and keep every `thinning`-th state."""
-    num_samples, num_chains = chains.kept.shape[:2]
+    xp, (num_samples, num_chains) = namespace(chains, block), chains.kept.shape[:2]
     log_weight = adaptation.log_weights(block)
-    offers = jnp.stack([log_weight + exponential[:, -1], log_weight, jnp.arange(len(block.z))])
-    offers = offers.T.reshape(-1, num_chains, 3)
-
-    def accept(held: Array, offer: Array) -> tuple[Array, Array]:
-        held = jnp.where(offer[:, :1] > held[:, 1:2], offer, held)
-        return held, held[:, 2]
-
-    carried = jnp.column_stack([chains.log_weight] * 2 + [np.arange(-num_chains, 0)])
-    held, path = jax.lax.scan(accept, carried, offers)
-    states = jnp.concatenate([chains.state, jnp.column_stack([block.z, block.log_target])])
-    path = path.astype(int) + num_chains
+    offers = log_weight.reshape(-1, num_chains)
+    accepted = _accept(chains.log_weight, offers, exponential[:, -1].reshape(offers.shape))
+    # The present states stand first among the candidates.
+    number = np.arange(num_chains + offers.size).reshape(-1, num_chains)
+    path = running_maximum(xp.where(accepted, number[1:], number[:1]))
+    states = xp.concatenate([chains.state, xp.column_stack([block.z, block.log_target])])
     due = (np.arange(num_samples) + 1) * thinning - 1 - chains.steps
     inside = (due >= 0) & (due < len(path))
-    kept = jnp.where(inside[:, None, None], states[path[due * inside]], chains.kept)
+    top = xp.maximum(chains.top, log_weight.max())
     return Chains(
         state=states[path[-1]],
-        log_weight=held[:, 1],
-        kept=kept,
+        log_weight=xp.concatenate([chains.log_weight, log_weight])[path[-1]],
+        kept=xp.where(inside[:, None, None], states[path[due * inside]], chains.kept),
         steps=chains.steps + len(path),
-        top=jnp.maximum(chains.top, log_weight.max()),
-        total=jnp.logaddexp(chains.total, jax.scipy.special.logsumexp(log_weight)),
+        top=top,
+        total=xp.logaddexp(chains.total, top + xp.log(xp.exp(log_weight - top).sum())),
         counter=chains.counter + 1,
     )
+
+
+def _accept(held: Any, offers: Any, exponential: Any) -> Any:
+    """Metropolis-Hastings decisions, from log weights by step and chain."""
+    if namespace(held, offers) is jnp:
+
+        def decide(held: Array, step: Array) -> tuple[Array, Array]:
+            return jnp.where(step[1] > held, step[0], held), held
+
+        steps = jnp.stack([offers, offers + exponential], axis=1)
+        return steps[:, 1] > jax.lax.scan(decide, held, steps)[1]
+    accepted, bars = np.ones(offers.shape, bool), offers + exponential
+    for chain in range(len(held)):
+        weight, decisions = float(held[chain]), []
+        for offer, bar in zip(offers[:, chain].tolist(), bars[:, chain].tolist(), strict=True):
+            decisions.append(bar > weight)
+            if bar > weight:
+                weight = offer
+        accepted[:, chain] = decisions
+    return accepted
 
 
 def _diagnose(unbounded: Array, found: Array, crowded: Array, possible: Array) -> Array:

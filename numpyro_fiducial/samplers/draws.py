@@ -39,7 +39,7 @@ MESSAGES = {
     "does for a scale.",
     Status.NOT_REPRODUCED: "Some draws do not reproduce the data when put back into the "
     "equation. It must be one-to-one in its noise, and any `solve=` must solve it.",
-    Status.MANY_PEAKS: "The fiducial has eight or more separate peaks, and may have endlessly "
+    Status.MANY_PEAKS: "The fiducial has more separate peaks than can be found, perhaps endlessly "
     "many, as a phase does. Constrain the unknowns to one period or one labelling.",
 }
 

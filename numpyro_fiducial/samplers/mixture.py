@@ -5,13 +5,14 @@ funnel: its locations widen as its scales grow. Updates act in a component's own
 coordinates, so no covariance is formed in z, where it may be singular to working precision.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from ..equation.arrays import namespace
 
@@ -86,39 +87,53 @@ def variates(key: Any, counter: Any, count: int, size: int) -> tuple[Any, Any]:
     return generator.standard_normal((count, size + 1)), generator.standard_exponential((count, 5))
 
 
-@jax.jit
-def propose(mixture: Mixture, normal: Array, exponential: Array) -> tuple[Array, Array]:
+def propose(mixture: Mixture, normal: Any, exponential: Any) -> tuple[Any, Any]:
     """States and their log densities. The last exponential is left for the acceptance test.
 
     A point beyond the range of a component's power stands at the centre, with infinite
     density, so that it is never accepted.
     """
-    uniform = jnp.exp(-exponential[:, :2])
-    student = jax.lax.rsqrt((exponential[:, 2] + exponential[:, 3]) / 2)
+    xp = namespace(mixture, normal)
+    uniform = xp.exp(-exponential[:, :2])
+    student = xp.sqrt(2 / (exponential[:, 2] + exponential[:, 3]))
     gaussian, light = mixture.tails[0], mixture.tails[0] + mixture.tails[1]
-    stretch = jnp.where(uniform[:, 0] < light, student, 1 / jnp.abs(normal[:, -1]))
-    white = normal[:, :-1] * jnp.where(uniform[:, 0] < gaussian, 1.0, stretch)[:, None]
-    starts = jnp.cumsum(mixture.weights) - mixture.weights
+    stretch = xp.where(uniform[:, 0] < light, student, 1 / xp.abs(normal[:, -1]))
+    white = normal[:, :-1] * xp.where(uniform[:, 0] < gaussian, 1.0, stretch)[:, None]
+    starts = xp.cumsum(mixture.weights) - mixture.weights
 
-    def place(index: Array, z: Array) -> Array:
+    def place(index: Any, z: Any) -> Any:
         chosen = uniform[:, 1] >= starts[index]
-        return jnp.where(chosen[:, None], bend(pick(mixture, index), white), z)
+        return xp.where(chosen[:, None], bend(pick(mixture, index), white), z)
 
-    z = jax.lax.fori_loop(0, mixture.active, place, white)
-    inside = jnp.isfinite(z).all(axis=1)
-    z = jnp.where(inside[:, None], z, mixture.components.centre[0])
+    z = _over_active(mixture, place, bend(pick(mixture, 0), white))
+    inside = xp.isfinite(_row_sums(z))
+    z = xp.where(inside[:, None], z, mixture.components.centre[0])
 
-    def add(index: Array, total: Array) -> Array:
+    def log_density(index: Any) -> Any:
         component = pick(mixture, index)
         white, log_stretch = straighten(component, z)
         gaussian, light, heavy = log_shares(white, mixture.tails)
         # The heavy share is never negligible beside the others, so nothing overflows.
-        term = heavy + jnp.log(1 + jnp.exp(gaussian - heavy) + jnp.exp(light - heavy))
-        term = jnp.where(heavy > -jnp.inf, term - log_stretch, -jnp.inf)
-        return jnp.logaddexp(total, term + jnp.log(mixture.weights[index]))
+        term = heavy + xp.log(1 + xp.exp(gaussian - heavy) + xp.exp(light - heavy))
+        term = xp.where(heavy > -xp.inf, term - log_stretch, -xp.inf)
+        return term + xp.log(xp.asarray(mixture.weights)[index])
 
-    density = jax.lax.fori_loop(0, mixture.active, add, jnp.full(len(z), -jnp.inf))
-    return z, jnp.where(inside, density, jnp.inf)
+    density = _over_active(
+        mixture, lambda k, total: xp.logaddexp(total, log_density(k)), log_density(0)
+    )
+    return z, xp.where(inside, density, xp.inf)
+
+
+def _over_active(mixture: Mixture, update: Callable[[Any, Any], Any], first: Any) -> Any:
+    """Fold over the active components after the first."""
+    if namespace(mixture, first) is jnp:
+        return jax.lax.fori_loop(1, mixture.active, update, first)
+    return functools.reduce(lambda value, k: update(k, value), range(1, mixture.active), first)
+
+
+def _row_sums(matrix: Any) -> Any:
+    # NumPy reduces short rows ten times more slowly than it multiplies.
+    return matrix @ np.ones(matrix.shape[-1]) if namespace(matrix) is np else matrix.sum(axis=-1)
 
 
 def bend(component: Component, white: Any) -> Any:
@@ -137,13 +152,13 @@ def straighten(component: Component, z: Any) -> tuple[Any, Any]:
     log_stretch = log_widths + xp.clip(power * offset, -MAX_LOG_WIDTH, MAX_LOG_WIDTH)
     shrink, curved = xp.exp(-log_stretch), xp.abs(power) > LINEAR
     linear = xp.where(curved, (1 - shrink) / xp.where(curved, power, 1.0), offset * shrink)
-    return linear @ component.whiten.T, component.log_det + log_stretch.sum(axis=-1)
+    return linear @ component.whiten.T, component.log_det + _row_sums(log_stretch)
 
 
 def log_shares(white: Any, tails: Any) -> list[Any]:
     """The log densities of the three spherical shares, times their weights."""
     xp, size = namespace(white, tails), white.shape[-1]
-    radius = (white**2).sum(axis=-1)
+    radius = _row_sums(white**2)
     shares = [xp.log(tails[0]) - radius / 2 - size * math.log(2 * math.pi) / 2]
     for df, weight in ((4, tails[1]), (1, tails[2])):
         level = math.lgamma((df + size) / 2) - math.lgamma(df / 2)

@@ -9,7 +9,7 @@ from ..equation.arrays import namespace
 from ..equation.compiled import repeat
 from ..equation.core import Data, located
 from ..equation.density import IMPOSSIBLE
-from ..structure.fit import PROBE_KEY, Fit, climb, scattered
+from ..structure.fit import PROBE_KEY, Fit, climb, ran_away, scattered
 from ..structure.record import Structure
 from .adaptation import responsibilities
 from .mixture import NUM_COMPONENTS, Component, Mixture, bent, choose, single
@@ -44,13 +44,15 @@ def search(
     xp, candidates = namespace(fit), _candidates(structure, data, fit, count)
 
     def beyond_valley(promise: Any, peak: Any) -> Any:
-        halfway = log_target((candidates + peak) / 2)
-        return xp.where((promise > halfway + 0.5) & (promise > IMPOSSIBLE / 4), promise, -np.inf)
+        # An irrational step does not fall in time with a periodic model.
+        between = log_target(candidates + (2**0.5 - 1) * (peak - candidates))
+        return xp.where((promise > between + 0.5) & (promise > IMPOSSIBLE / 4), promise, -np.inf)
 
     def step(state: Search) -> Search:
         index = state.promise.argmax()
         other = climb(structure.equation, data, structure.objective, candidates[index])
-        slot = _is_new(state, other) & ((state.log_masses > -np.inf).sum() == SLOTS)
+        new = _is_new(state, other) & ~ran_away(structure.equation, other.z)
+        slot = new & ((state.log_masses > -np.inf).sum() == SLOTS)
         return Search(
             choose(slot, component_at(structure, other), state.components),
             xp.where(slot, other.value + other.log_det, state.log_masses),
@@ -69,7 +71,8 @@ def search(
     )
     weights = xp.nan_to_num(xp.exp(relative)) + active / 4
     mixture = Mixture(state.components, weights / weights.sum(), active.sum(), first.tails)
-    return mixture, active.all()
+    unfinished = (state.climbs >= MAX_CLIMBS) & (active.sum() >= NUM_COMPONENTS // 2)
+    return mixture, active.all() | unfinished
 
 
 def add_ridges(

@@ -38,11 +38,12 @@ def run(
     num_samples: int,
     solve: Any = None,
     report: Callable[[float], None] | None = None,
+    verify: bool = True,
 ) -> Draws:
     """Draw the unknowns. Traceable in `data` and `key`, though NUTS is then no fallback."""
     count = num_chains * num_samples
     if structure.route == "solve":
-        return simple.draw(structure, data, key, count, solve)
+        return simple.draw(structure, data, key, count, solve, verify)
     if structure.route == "sets":
         return sets.draw(structure, data, key, count)
     if structure.route == "nuts":
@@ -78,7 +79,8 @@ def complete(
         arrays = params, draws.unclipped or params, draws.noise, pivots
         variables, noise = _evaluate(equation, data, *arrays, inverted=inverted, keep=keep_noise)
     status = draws.status
-    if inverted:
+    # A closed form is exact algebra, but a numerical inverse rests on probes.
+    if inverted and equation.blocks is not None:
         sound = on_host(_reproduces(equation, data, draws.unclipped or params, draws.noise))
         status = status + (status == Status.OK) * ~sound * int(Status.NOT_REPRODUCED)
     names = equation.unknown_names + program.names("variable")

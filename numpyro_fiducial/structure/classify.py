@@ -1,6 +1,7 @@
 """Decide which kind of fiducial an equation has at its data, and how to draw from it."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +18,7 @@ from ..limits import MAX_DESIGN_ENTRIES, check_limit
 from ..samplers.draws import Status, failure
 from .aliases import find_aliases
 from .counts import classify_counts, is_discrete
-from .fit import Fit, best_of_many, climb, has_heavy_tails, stand_in
+from .fit import Fit, best_of_many, climb, has_heavy_tails, ran_away, stand_in, without_runaway
 from .latent import classify_latent
 from .locate import locate
 from .probes import Symmetry, find_symmetry
@@ -59,6 +60,21 @@ def classify(equation: Equation, data: Data, guess: np.ndarray) -> Structure:
     return _overdetermined(equation, data, guess)
 
 
+def classify_with_factor(
+    equation: Equation, data: Data, guess: np.ndarray, factor: Any
+) -> Structure:
+    """The structure of the likelihood times `factor`, which takes the Jacobian's place."""
+    _require_density(equation, data)
+    return replace(
+        _overdetermined(equation, data, guess, as_written=True),
+        kind="generalized",
+        jacobian=Jacobian(factor=factor),
+        invariant=False,
+        group=False,
+        explicit_group=False,
+    )
+
+
 def _select(equation: Equation, data: Data, z: np.ndarray, unit: np.ndarray) -> Structure | None:
     if (aliases := find_aliases(equation, data, z, unit)) is None:
         return None
@@ -87,13 +103,17 @@ def _simple(equation: Equation, data: Data, guess: np.ndarray) -> Structure:
     )
 
 
-def _overdetermined(equation: Equation, data: Data, guess: np.ndarray) -> Structure:
+def _overdetermined(
+    equation: Equation, data: Data, guess: np.ndarray, *, as_written: bool = False
+) -> Structure:
     equation = _invertible(equation, data, guess)
     objective = stand_in(equation, data)
     fit = climb(equation, data, objective, guess)
     symmetry = find_symmetry(equation, data, fit.z, fit.unit, fit.spread) if fit.found else None
     if symmetry is None or not symmetry.explicit_group:
         better = best_of_many(equation, data, objective, fit, guess)
+        if ran_away(equation, better.z):
+            objective, better = without_runaway(equation, data, objective, guess)
         if better is not fit:
             fit, symmetry = (
                 better,
@@ -101,11 +121,11 @@ def _overdetermined(equation: Equation, data: Data, guess: np.ndarray) -> Struct
             )
     if symmetry is None:
         raise failure(equation, Status.IMPROPER if fit.unbounded else Status.NO_FIT)
-    if equation.free is None and (not symmetry.explicit_group or fit.deficient):
+    if equation.free is None and not as_written and (not symmetry.explicit_group or fit.deficient):
         selected = _select(equation, data, fit.z, fit.unit)
         if selected is not None:
             return selected
-    if (relaxed := _relax(equation, data, fit, symmetry)) is not None:
+    if not as_written and (relaxed := _relax(equation, data, fit, symmetry)) is not None:
         return relaxed
     if equation.blocks is not None:
         equation = replace(equation, blocks=implicit.find_blocks(equation, data, fit.z))
@@ -128,6 +148,7 @@ def _overdetermined(equation: Equation, data: Data, guess: np.ndarray) -> Struct
         group=symmetry.group,
         explicit_group=symmetry.explicit_group,
         heavy_tailed=has_heavy_tails(equation, data),
+        volume=float(objective.volume),
     )
     fit = _refine(structure)
     return replace(structure, geometry=geometry._replace(centre=fit.z, spread=fit.spread), fit=fit)

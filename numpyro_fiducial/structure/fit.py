@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..equation.arrays import namespace
 from ..equation.compiled import batched, kernel, on_host, repeat
 from ..equation.core import MISSING, Data, Equation, Values, located
 from ..equation.density import IMPOSSIBLE, guarded, log_likelihood, violation
@@ -22,6 +23,8 @@ MAX_STEPS = 300
 STEP_LENGTHS = np.array([1, 0.5, 0.25, 0.08, 0.02, 2e-3, 1e-4, 2, 4, 16])
 DAMPINGS = np.array([1e-8, 1e-4, 1e-1])
 RANK_TOLERANCE = 3e-13
+# The logarithm of a positive unknown that no choice of units explains.
+RUNAWAY = 300.0
 PROBE_KEY = np.array([0x9E3779B9, 0x7F4A7C15], np.uint32)
 
 
@@ -120,10 +123,15 @@ def climb(equation: Equation, data: Data, objective: Objective, start: Any) -> F
     """Step uphill until the gain is small next to the fiducial's own spread. Traceable."""
 
     def step(fit: Fit) -> Fit:
-        return on_host(_step(equation, data, objective, fit.z, fit.steps))
+        return _step(equation, data, objective, fit.z, fit.steps)
 
-    first = on_host(_step(equation, data, objective, start, np.int64(0)))
+    first = _step(equation, data, objective, start, np.int64(0))
     return repeat(lambda fit: fit.climbing, step, first)
+
+
+def ran_away(equation: Equation, z: Any) -> Any:
+    """Whether a climb has pushed a constrained unknown towards an end of its range."""
+    return (equation.constrained & (abs(z) > RUNAWAY)).any()
 
 
 def scattered(generator: np.random.Generator, z: np.ndarray, count: int) -> np.ndarray:
@@ -150,9 +158,26 @@ def best_of_many(
         if other.found and (not fit.found or other.value > fit.value + 0.5):
             fit = other
         tried += bool(other.value > -np.inf)
-        if tried >= 12:
+        if tried >= 12 or (objective.volume and ran_away(equation, fit.z)):
             break
     return fit
+
+
+def without_runaway(
+    equation: Equation, data: Data, objective: Objective, guess: np.ndarray
+) -> tuple[Objective, Fit]:
+    """A top where the likelihood levels off as unknowns grow, as it does for a·x / (b + x).
+
+    There the volume term rises for ever, whereas the Jacobian falls. So the likelihood is climbed
+    alone, and then with that term reversed, which draws the fit back from the plateau.
+    """
+    plain = objective._replace(volume=np.float64(0.0))
+    fit = best_of_many(equation, data, plain, climb(equation, data, plain, guess), guess)
+    inward = objective._replace(volume=np.float64(-0.25))
+    drawn_back = climb(equation, data, inward, fit.z)
+    if drawn_back.found and not ran_away(equation, drawn_back.z):
+        return inward, drawn_back
+    return plain, fit
 
 
 def _evaluate(
@@ -172,51 +197,64 @@ def _evaluate(
 
 
 @kernel
-def _step(equation: Equation, data: Data, objective: Objective, z: Array, steps: Array) -> Fit:
+def _linearize(equation: Equation, data: Data, objective: Objective, z: Array) -> Any:
     def pieces(z: Array) -> Any:
         value, parts = _evaluate(equation, data, objective, z)
         return parts, (value, parts[0], parts[1])
 
-    (dw, dl, gradient), (value, w, log_slope) = jax.jacfwd(pieces, has_aux=True)(z)
-    weight = jnp.where(objective.exact, jax.lax.rsqrt(1 + w**2 / 6), 1.0)
-    weight *= jnp.where(located(data), 1.0, 0.3)
+    return jax.jacfwd(pieces, has_aux=True)(z)
+
+
+@kernel
+def _values(equation: Equation, data: Data, objective: Objective, points: Array) -> Array:
+    return batched(lambda z: _evaluate(equation, data, objective, z)[0], points, data.y.size)
+
+
+@np.errstate(all="ignore")
+def _step(equation: Equation, data: Data, objective: Objective, z: Any, steps: Any) -> Fit:
+    """One step, with a search over its length. The algebra is NumPy's on the host."""
+    (dw, dl, gradient), (value, w, log_slope) = on_host(_linearize(equation, data, objective, z))
+    xp = namespace(value)
+    weight = xp.where(objective.exact, 1 / xp.sqrt(1 + w**2 / 6), 1.0)
+    weight *= xp.where(located(data), 1.0, 0.3)
     prior = objective.volume * np.diag(equation.constrained)
-    rows = jnp.nan_to_num(jnp.concatenate([dw * weight[:, None], dl, prior]), posinf=0, neginf=0)
-    largest = jnp.abs(rows).max(axis=0)
-    scale = jnp.where(largest > 0, largest, 1.0)
-    _, singular, axes = jnp.linalg.svd(jnp.linalg.qr(rows / scale, mode="r"))
+    rows = xp.concatenate([dw * weight[:, None], dl, prior])
+    rows = xp.where(xp.isfinite(rows), rows, 0.0)
+    largest = xp.abs(rows).max(axis=0)
+    scale = xp.where(largest > 0, largest, 1.0)
+    _, singular, axes = xp.linalg.svd(xp.linalg.qr(rows / scale, mode="r"))
     usable = singular > RANK_TOLERANCE * singular[0]
-    singular = jnp.where(usable, singular, jnp.maximum(singular[0], 1.0))
+    singular = xp.where(usable, singular, xp.maximum(singular[0], 1.0))
     spread, whiten = axes.T / singular / scale[:, None], singular[:, None] * axes * scale
 
-    pull = jnp.where(usable, jnp.nan_to_num(gradient) @ spread, 0.0)
+    pull = xp.where(usable, xp.where(xp.isfinite(gradient), gradient, 0.0) @ spread, 0.0)
     impossible = value < IMPOSSIBLE / 2
-    pull = jnp.where(impossible, pull / jnp.linalg.norm(pull), pull)
+    pull = xp.where(impossible, pull / xp.linalg.norm(pull), pull)
     newton = spread @ pull
     damped = (pull / (1 + DAMPINGS[:, None] * (singular[0] / singular) ** 2)) @ spread.T
     # On a plateau one coordinate's step is huge, and would hold back all the others.
-    limited = jnp.clip(newton, -1 - jnp.abs(z), 1 + jnp.abs(z))
+    limited = xp.clip(newton, -1 - xp.abs(z), 1 + xp.abs(z))
     moves = [STEP_LENGTHS[:, None] * newton, damped, STEP_LENGTHS[:3, None] * limited]
-    trials = z + jnp.concatenate(moves)
-    values = batched(lambda t: _evaluate(equation, data, objective, t)[0], trials, data.y.size)
-    best = jnp.argmax(values)
+    trials = z + xp.concatenate(moves)
+    values = on_host(_values(equation, data, objective, trials))
+    best = xp.argmax(values)
     gain = values[best] - value
     improves = gain > 0
-    moved = jnp.where(improves, trials[best], z)
+    moved = xp.where(improves, trials[best], z)
 
     # The noise has shrunk to the rounding error of the data.
-    floor = jnp.where(data.y == 0, 1e-120, 30 * jnp.finfo(float).eps * jnp.abs(data.y))
-    unbounded = (located(data) & (-log_slope < jnp.log(floor))).any()
+    floor = xp.where(data.y == 0, 1e-120, 30 * np.finfo(float).eps * xp.abs(data.y))
+    unbounded = (located(data) & (-log_slope < xp.log(floor))).any()
     unfinished = improves & (impossible | (gain > 0.02) | (pull @ pull > 0.25))
     unfinished &= ~(unbounded & (value > 0))
-    rms = jnp.sqrt(((rows / scale) ** 2).sum(axis=0) / located(data).sum())
+    rms = xp.sqrt(((rows / scale) ** 2).sum(axis=0) / located(data).sum())
     return Fit(
         z=moved,
-        value=jnp.maximum(value, values[best]),
+        value=xp.maximum(value, values[best]),
         spread=spread,
         whiten=whiten,
-        log_det=-jnp.log(singular).sum() - jnp.log(scale).sum(),
-        unit=1 / jnp.where(rms > 0, rms * scale, 1.0),
+        log_det=-xp.log(singular).sum() - xp.log(scale).sum(),
+        unit=1 / xp.where(rms > 0, rms * scale, 1.0),
         noise=w + dw @ (moved - z),
         noise_slopes=dw,
         deficient=~usable.all(),
