@@ -264,7 +264,7 @@ class Draws:
         stored = {results.stored_name(name): name for name in self.names}
         name = stored.get(results.stored_name(asked))
         if name is None:
-            raise self._unknown(asked)
+            return self._element(asked)
         draws = _widened(self.values[name])
         shape = draws.shape[2:]
         return Variable(
@@ -279,6 +279,19 @@ class Draws:
             list(self.dims[name]),
             self._coords,
         )
+
+    def _element(self, label: str) -> Variable:
+        """One element of a variable, by the label that tables print for it."""
+        for name in self.names:
+            if label.startswith(f"{name}["):
+                labels = self._named(name).labels()
+                if labels.count(label) == 1:
+                    return self._picked(name, np.asarray(labels.index(label)), None)
+                raise FiducialError(
+                    f"`{label}` names no single element of `{name}`. Its labels start with "
+                    f"{labels[:8]}."
+                )
+        raise self._unknown(label)
 
     def _edges(self, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
         boundary = self._entry("edges", name, (*shape, 2))

@@ -88,6 +88,9 @@ def test_set_valued_limits_use_the_outer_ends():
     )
     assert [found.low[1], found.high[1]] == pytest.approx([0, 1 - 0.025**0.1])
     assert interval(exact, lambda v: v["p"][0]).low == found.low[0]
+    assert interval(exact, "p[1]").high == found.high[1]
+    with pytest.raises(FiducialError, match="no single element of `p`"):
+        interval(exact, "p[9]")
     assert pvalue(exact, "p", 0.6, "less") == pytest.approx(stats.binom.cdf([3, 0], 10, 0.6))
     assert pvalue(exact, "p", 0.0, "greater")[1] == 1
     drawn = interval(closed.binomial([3, 0], 10), "p")
