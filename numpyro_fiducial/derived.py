@@ -100,7 +100,7 @@ def derive(
             if function.probability is not None:
                 variable = _with_normal_law(variable, structure, recipe)
             if variable.shape and function.at is None:
-                variable.dims = results.read_dims(idata, "observed_data")[population.site][:]
+                variable.dims = [*results.read_dims(idata, "observed_data")[population.site]]
         elif callable(function):
             variable = draws.variable(function, name)
             recipe = recipes[name] = _function_recipe(function, draws)
@@ -118,6 +118,7 @@ def derive(
 def _feature_recipe(feature: Feature, population: Population) -> _Recipe:
     names = population.equation.unknown_names
     if feature.threshold is None:
+        assert feature.probability is not None
         compute = functools.partial(population.quantile, probability=feature.probability)
         return _Recipe(names, compute, compute)
     if feature.threshold.shape not in ((), population.shape):
@@ -251,7 +252,8 @@ def _with_normal_law(variable: Variable, structure: Structure, recipe: _Recipe) 
     exact = variable.guarantee == "exact"
     if not exact.any() or (fit := least_squares(structure)) is None:
         return variable
-    laws = np.where(exact, linear_laws(fit, recipe.compute), None)
+    laws = linear_laws(fit, recipe.compute)
+    laws[~exact] = None
     texts = [law.to_json() if law else "" for law in laws.flat]
     # The exponential of a t has no moments.
     ranges = {"identity": (-1.0, fit.df), "exp": (0.0, 0.0), None: (np.nan, np.nan)}

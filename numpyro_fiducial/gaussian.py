@@ -1,7 +1,7 @@
 """Closed forms for a linear model with normal noise and one unknown scale, however written."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpyro.distributions as dist
@@ -86,7 +86,7 @@ def is_standard_normal(equation: Equation, data: Data, names: Sequence[str]) -> 
 
 
 @np.errstate(all="ignore")
-def linear_laws(fit: LeastSquares, function: Callable[[Values], np.ndarray]) -> np.ndarray:
+def linear_laws(fit: LeastSquares, function: Callable[[Any], np.ndarray]) -> np.ndarray:
     """For each element that is linear in β and σ, or whose log is, its noncentral t `Law`.
 
     Such a value is a + b'(β - β̂) + kσ = a + |b| (Z + k / |b|) σ. Other elements get None.

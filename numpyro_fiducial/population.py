@@ -82,14 +82,14 @@ class Population:
         ):
             self.shape, self._alike = (), True
 
-    def quantile(self, params: Values, probability: float) -> np.ndarray:
+    def quantile(self, params: Mapping[str, Any], probability: float) -> np.ndarray:
         """The value with this probability at or below it."""
         if self.discrete:
             return self._count_quantile(params, special.logit(probability))
         count = len(next(iter(params.values())))
         return self._run(_quantile, params, np.full(count, special.logit(probability)))
 
-    def log_odds(self, params: Values, threshold: Any) -> np.ndarray:
+    def log_odds(self, params: Mapping[str, Any], threshold: Any) -> np.ndarray:
         """The log odds of Y ≤ threshold, which broadcasts against the result."""
         count = len(next(iter(params.values())))
         return self._run(_log_odds, params, np.broadcast_to(threshold, (count, *self.shape)) * 1.0)
@@ -100,7 +100,9 @@ class Population:
         if shape == own:
             self.shape, self._alike = own, False
 
-    def _run(self, function: Callable[..., Array], params: Values, values: np.ndarray) -> Any:
+    def _run(
+        self, function: Callable[..., Array], params: Mapping[str, Any], values: np.ndarray
+    ) -> Any:
         form = self._form._replace(alike=self._alike)
         work = self.equation.num_noise * (math.prod(self.shape) if form.summed else 1)
         piece = functools.partial(function, self.equation, self.leaves, form=form)
@@ -139,7 +141,7 @@ class Population:
             "variables for `.derive`, or use `.predict`."
         )
 
-    def _count_quantile(self, params: Values, odds: float) -> np.ndarray:
+    def _count_quantile(self, params: Mapping[str, Any], odds: float) -> np.ndarray:
         """The least count whose CDF reaches the probability, by doubling and then halving."""
         high = np.zeros_like(self.log_odds(params, 0.0))
         low = high - 1
@@ -152,7 +154,7 @@ class Population:
         return high
 
 
-def _typical(params: Values) -> Values:
+def _typical(params: Mapping[str, Any]) -> Values:
     """Four draws off the boundaries, where a slope of 0 might hide how the rows differ."""
     columns = np.column_stack([value.real.reshape(len(value), -1) for value in params.values()])
     interior = np.sum((columns > columns.min(axis=0)) & (columns < columns.max(axis=0)), axis=1)

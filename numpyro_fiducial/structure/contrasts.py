@@ -1,6 +1,7 @@
 """Find the functions of counts' parameters whose outer limits are conservative."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -78,7 +79,7 @@ class _Pairs:
 
 
 @kernel
-def _means(equation: Equation, data: Data, points: Array) -> tuple[Array, Array]:
+def _means(equation: Equation, data: Data, points: Any) -> tuple[Any, Any]:
     """Each count's probability or Poisson mean at each point, and which are probabilities."""
 
     def one(z: Array) -> tuple[Array, Array]:

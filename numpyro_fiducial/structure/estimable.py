@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from jax import Array
 
 from ..equation.compiled import kernel, on_host
 from ..equation.core import Data, Equation, Values
@@ -75,6 +75,6 @@ def _null_directions(structure: Structure, equation: Equation, z: np.ndarray) ->
 
 
 @kernel
-def _design(equation: Equation, data: Data, z: Array, pivots: Values) -> Array:
+def _design(equation: Equation, data: Data, z: Any, pivots: Values) -> Any:
     noise = equation.noise_from_pivots(data, equation.unknowns(data, z), pivots)
     return equation.design(data, z, noise)

@@ -151,7 +151,7 @@ def model_variables(
     equation: Equation, data: Data, params: Values, draws: np.ndarray, names: Sequence[str]
 ) -> dict[str, np.ndarray]:
     """Variables at many values of the unknowns. `draws` picks a draw of any noise they read."""
-    values = on_host({name: params[name] for name in names if name in params})
+    values: dict[str, Any] = on_host({name: params[name] for name in names if name in params})
     computed = [name for name in names if name not in params]
     return values | (_read("variable", equation, data, params, draws, computed) if computed else {})
 
@@ -163,7 +163,7 @@ def _read(
     params: Values,
     draws: np.ndarray,
     names: Sequence[str],
-) -> dict[str, np.ndarray]:
+) -> dict[str, Any]:
     program = equation.program
     reads = set().union(*(program.reads(role, name) for name in names))
     for name in reversed(program.names("law")):
@@ -182,7 +182,7 @@ def _evaluate(
     leaves: Any,
     params: Values,
     pivots: Values,
-    draws: Array,
+    draws: Any,
     *,
     role: str,
     names: tuple[str, ...],

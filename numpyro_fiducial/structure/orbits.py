@@ -1,6 +1,7 @@
 """Make the draws that the order test compares: by the group's law, or by solving the equation."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from ..equation.solve import solve
 from .order import EPS, NUM_NOISE, Probes, full_coordinates, unknowns_at
 from .record import Structure
 
-KEY = np.uint32([0, 1])
+KEY = np.array([0, 1], np.uint32)
 PIECE = 128
 _ROLES = ("generated", "law", "constraint")
 
@@ -180,15 +181,13 @@ def _roots(
 
 
 @kernel
-def _solve(
-    equation: Equation, data: Data, rows: Array, pivots: Values, y: Array, start: Array
-) -> Array:
-    z, solved = jax.vmap(lambda *draw: solve(equation, data, *draw, rows))(pivots, y, start)
+def _solve(equation: Equation, data: Data, rows: Any, pivots: Values, y: Any, start: Any) -> Any:
+    z, solved = jax.vmap(functools.partial(solve, equation, data, rows=rows))(pivots, y, start)
     return jnp.where(solved[:, None], z, jnp.nan)
 
 
 @kernel
-def _generate(equation: Equation, data: Data, truth: Array, pivots: Values) -> Array:
+def _generate(equation: Equation, data: Data, truth: Any, pivots: Values) -> Any:
     def one(z: Array, pivots: Values) -> Array:
         params = equation.unknowns(data, z)
         return equation.generate(data, params, equation.noise_from_pivots(data, params, pivots))
@@ -198,7 +197,7 @@ def _generate(equation: Equation, data: Data, truth: Array, pivots: Values) -> A
 
 
 @kernel
-def pivots_at(equation: Equation, data: Data, points: Array) -> Values:
+def pivots_at(equation: Equation, data: Data, points: Any) -> Values:
     """The pivots behind the data at each row of coordinates."""
 
     def one(z: Array) -> Values:
@@ -226,11 +225,11 @@ def _explore(structure: Structure, data: Data, pivots: Values) -> tuple[bool, np
     speeds = on_host(_speeds(structure.equation, data, points, axes, pivots))
     speeds = np.where(valid & (speeds > 0), speeds, np.nan).reshape(size, -1)
     ratios = speeds / speeds[:, :1]
-    return bool((ratios < 1e-3).any()), (np.abs(ratios - 1) < 0.1).all(axis=1)
+    return bool((ratios < 1e-3).any()), np.asarray((np.abs(ratios - 1) < 0.1).all(axis=1))
 
 
 @kernel
-def _speeds(equation: Equation, data: Data, points: Array, axes: Array, pivots: Values) -> Array:
+def _speeds(equation: Equation, data: Data, points: Any, axes: Any, pivots: Values) -> Any:
     """How fast a step along each axis moves the data, in units of the noise's effect on them."""
     generator, plan = np.random.default_rng(0), closed_form(equation)
     real = [name for name, u in pivots.items() if jnp.issubdtype(u.dtype, jnp.floating)]

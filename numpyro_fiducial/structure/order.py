@@ -163,7 +163,7 @@ def unknowns_at(structure: Structure, z: np.ndarray) -> tuple[Values, np.ndarray
 
 
 @kernel
-def _unknowns(equation: Equation, data: Data, points: Array) -> tuple[Values, Any]:
+def _unknowns(equation: Equation, data: Data, points: Any) -> tuple[Values, Any]:
     def one(z: Array) -> tuple[Values, Array]:
         params = equation.unknowns(data, z)
         error = jnp.abs(equation.coordinates(data, params) - z)
