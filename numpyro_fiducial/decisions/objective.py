@@ -21,7 +21,7 @@ class Objective:
     def __init__(self, draws: Draws, var: Any, loss: Callable[..., Any]) -> None:
         self.draws, self.loss = draws, loss
         self.variable: Variable | None = None
-        self._reads_draw = _required_arguments(loss) == 3
+        self._reads_draw = required_arguments(loss) == 3
         pick = Vectorized((lambda draw: draw[self.label]) if isinstance(var, str) else var)
         if not callable(var) or isinstance(value := draws.apply(pick, draws.values), np.ndarray):
             self.variable = draws.variable(var)
@@ -80,6 +80,6 @@ class Objective:
         return losses.astype(float, copy=False).reshape(*lead, *losses.shape[1:])
 
 
-def _required_arguments(function: Callable[..., Any]) -> int:
+def required_arguments(function: Callable[..., Any]) -> int:
     parameters = inspect.signature(function).parameters.values()
     return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
