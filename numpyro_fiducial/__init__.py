@@ -5,6 +5,18 @@ from .decisions import compare, decide, interval, pvalue, summary
 from .derived import exceedance, quantile
 from .errors import FiducialError, FiducialWarning
 from .model import FiducialModel
+from .plots import (
+    plot_compare,
+    plot_confidence_curve,
+    plot_coverage,
+    plot_density,
+    plot_fit,
+    plot_losses,
+    plot_noise,
+    plot_probability,
+    plot_region,
+    plot_risk,
+)
 from .primitives import observe
 from .studies import coverage, frequentist_risk
 from .version import __version__
@@ -25,6 +37,16 @@ __all__ = [
     "losses",
     "models",
     "observe",
+    "plot_compare",
+    "plot_confidence_curve",
+    "plot_coverage",
+    "plot_density",
+    "plot_fit",
+    "plot_losses",
+    "plot_noise",
+    "plot_probability",
+    "plot_region",
+    "plot_risk",
     "pvalue",
     "quantile",
     "summary",

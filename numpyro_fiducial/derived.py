@@ -223,28 +223,13 @@ def _with_edges(
     variable: Variable, structure: Structure, draws: Draws, evaluate: Callable[..., Arrays]
 ) -> Variable:
     """Carry over each boundary that the data do not exclude, where it fixes an end of the range."""
-    names = structure.equation.unknown_names
-    if variable.draws.dtype.kind != "f" or "edges" not in results.group_names(draws.idata):
-        return variable
-    least, greatest = variable.draws.min(axis=(0, 1)), variable.draws.max(axis=(0, 1))
-    edges = np.full((*variable.shape, 2, 2), np.nan)
-    flat = draws.flat({name: draws.values[name] for name in names})
-    index = np.linspace(0, len(flat[names[0]]) - 1, 8).astype(int)
-    for name in names:
-        if (own := draws.variable(name).edges) is None:
-            continue
-        for *element, end in np.argwhere(~np.isnan(own[..., 0])):
-            boundary, pvalue = own[*element, end]
-            params = {unknown: values[index] for unknown, values in flat.items()}
-            params[name][:, *element] = boundary
-            values = evaluate(params, np.arange(len(index)))[variable.name]
-            pinned = np.isclose(values, values[0], rtol=1e-12, atol=0).all(axis=0) & (
-                least < greatest
-            )
-            ends = np.stack([pinned & (values[0] <= least), pinned & (values[0] >= greatest)], -1)
-            found = np.stack(np.broadcast_arrays(values[0][..., None], pvalue), -1)
-            edges = np.where((ends & ~(edges[..., 1] >= pvalue))[..., None], found, edges)
-    return variable if np.isnan(edges).all() else replace(variable, edges=edges)
+
+    def at(params: Arrays) -> np.ndarray:
+        count = next(iter(params.values())).shape[1]
+        return evaluate(draws.flat(params), np.arange(count))[variable.name][None]
+
+    edges = draws.carried_edges(variable.draws, structure.equation.unknown_names, at)
+    return variable if edges is None else replace(variable, edges=edges)
 
 
 def _with_normal_law(variable: Variable, structure: Structure, recipe: _Recipe) -> Variable:

@@ -1,9 +1,7 @@
 """What a result knows about `var`, a variable's name or a function of one draw."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -12,115 +10,15 @@ import numpy as np
 
 from numpyro_fiducial import results
 from numpyro_fiducial.corners import range_over_corners
+from numpyro_fiducial.decisions.elements import Element, Variable
 from numpyro_fiducial.decisions.vectorize import Vectorized, selection
-from numpyro_fiducial.distributions.laws import Law
 from numpyro_fiducial.errors import FiducialError
+
+__all__ = ["Draws", "Element", "Var", "Variable", "disagree"]
 
 Var: TypeAlias = str | Callable[[dict[str, Any]], Any]
 
 _NO_VERDICT = "no verdict was reached; `model.derive` gives one for a function of the variables"
-
-
-@dataclass(frozen=True)
-class Element:
-    """One scalar of a variable. Draws have shape (chain, draw)."""
-
-    label: str
-    draws: np.ndarray
-    guarantee: str = "unchecked"
-    bounds: np.ndarray | None = None  # (chain, draw, end)
-    laws: tuple[Law, Law] | None = None  # of the low and the high end; alike unless set-valued
-    moments: tuple[float, float] = (np.nan, np.nan)
-    edges: np.ndarray | None = None  # (end, boundary and p-value)
-    failed: bool = False  # belongs to a data set that `sample_many` could not fit
-
-    @property
-    def law(self) -> Law | None:
-        """The exact law of the draws, if it is known."""
-        return self.laws[0] if self.laws and self.laws[0] == self.laws[1] else None
-
-
-@dataclass
-class Variable:
-    """A variable's draws, of shape (chain, draw, ...), and its entries in the other groups."""
-
-    name: str
-    draws: np.ndarray
-    guarantee: np.ndarray
-    reason: str = ""
-    bounds: np.ndarray | None = None
-    laws: np.ndarray | None = None
-    moments: np.ndarray | None = None
-    edges: np.ndarray | None = None
-    dims: list[str | None] = field(default_factory=list)
-    coords: dict[str, np.ndarray] = field(default_factory=dict)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.draws.shape[2:]
-
-    def labels(self) -> list[str]:
-        """A name for each element, as ArviZ writes it."""
-        dims = [*self.dims, *[None] * len(self.shape)]
-        axes = [self.coords.get(dims[i] or "", range(size)) for i, size in enumerate(self.shape)]
-        if not axes:
-            return [self.name]
-        return [f"{self.name}[{', '.join(map(str, key))}]" for key in itertools.product(*axes)]
-
-    def elements(self) -> Iterator[Element]:
-        """The scalars, in C order. NaN draws are refused."""
-        for label, index in zip(self.labels(), np.ndindex(self.shape), strict=True):
-            draws = np.ascontiguousarray(self.draws[:, :, *index])
-            failed = self._failed(draws, label)
-            texts = [""] if self.laws is None else np.ravel(self.laws[index]).tolist()
-            laws = [Law.from_json(text) for text in texts if text]
-            yield Element(
-                label,
-                draws,
-                str(self.guarantee[index]),
-                None if self.bounds is None else self.bounds[:, :, *index],
-                (laws[0], laws[-1]) if all(texts) else None,
-                (np.nan, np.nan) if self.moments is None else tuple(self.moments[index]),
-                None if self.edges is None else self.edges[index],
-                failed,
-            )
-
-    def _failed(self, draws: np.ndarray, label: str) -> bool:
-        failed = bool(np.isnan(draws.min()))
-        if failed and not (self.dims[:1] == ["dataset"] and np.isnan(draws).all()):
-            raise FiducialError(
-                f"`{label}` is NaN in {np.isnan(draws).sum()} of {draws.size} draws. Define it "
-                "for every value that the unknowns can take."
-            )
-        return failed
-
-    def require_numbers(self) -> None:
-        """Refuse NaN draws."""
-        self._failed(self.draws, self.name)
-
-    def gather(self, values: Any) -> Any:
-        """One value per element as an array of this shape, or as a Python scalar."""
-        array = np.reshape(values, self.shape)
-        return array if self.shape else array.item()
-
-    def require_identified(self) -> None:
-        """Refuse a variable that the data do not determine."""
-        flags = np.ravel(self.guarantee == "unidentified")
-        if flags.any():
-            names = list(itertools.compress(self.labels(), flags))
-            shown = ", ".join(f"`{name}`" for name in names[:8]) + ", ..." * (len(names) > 8)
-            raise FiducialError(
-                f"{shown}: unidentified, because {self.reason.rstrip('.')}. Ask for an estimable "
-                "quantity, such as a fitted value, or drop a dependent column."
-            )
-
-    def require_real(self) -> None:
-        """Refuse a complex variable, whose values have no order."""
-        if self.draws.dtype.kind == "c":
-            raise FiducialError(
-                f"`{self.name}` is complex. Ask for a real function of it, such as "
-                f'`lambda v: v["{self.name}"].real`.'
-            )
 
 
 class Draws:
@@ -183,6 +81,7 @@ class Draws:
             np.where(differs, "unidentified", "unchecked"),
             self.why_unidentified() if differs.any() else _NO_VERDICT,
             bounds,
+            edges=self.carried_edges(draws, self.values, lambda x: self.apply(function, x)),
             dims=["dataset"] if len(self.lead) == 3 else [],
             coords=self._coords,
         )
@@ -222,6 +121,38 @@ class Draws:
             else:
                 moved[name] = x[:1, :count]
         return moved
+
+    def carried_edges(
+        self,
+        draws: np.ndarray,
+        names: Iterable[str],
+        evaluate: Callable[[dict[str, np.ndarray]], np.ndarray],
+    ) -> np.ndarray | None:
+        """The edges of a function of the variables `names`, given its `draws`.
+
+        A boundary that the data do not exclude carries over where it pins the function at an end
+        of its range. Elements that share a p-value come from one test, and so move together.
+        """
+        values = {name: self.values[name][:1, :: 1 + self.size[1] // 8] for name in names}
+        known = {name: self._edges(name, x.shape[2:]) for name, x in values.items()}
+        own = {name: edges for name, edges in known.items() if edges is not None}
+        if not own or draws.dtype.kind != "f":
+            return None
+        least, greatest = draws.min(axis=(0, 1)), draws.max(axis=(0, 1))
+        found = np.full((*draws.shape[2:], 2, 2), np.nan)
+        pvalues = np.unique(np.concatenate([edges[..., 1].ravel() for edges in own.values()]))
+        for pvalue in pvalues[pvalues > 0]:  # rising, so that the largest is kept
+            for chosen in _together(own, pvalue):
+                moved = dict(values)
+                for name, flags in chosen.items():
+                    boundary = np.where(flags, own[name][..., 0], 0.0).sum(axis=-1)
+                    moved[name] = np.where(flags.any(axis=-1), boundary, values[name])
+                at = evaluate(moved)[0]
+                pinned = np.isclose(at, at[0], rtol=1e-12, atol=0).all(axis=0) & (least < greatest)
+                ends = np.stack([pinned & (at[0] <= least), pinned & (at[0] >= greatest)], -1)
+                edge = np.stack(np.broadcast_arrays(at[0][..., None], pvalue), -1)
+                found = np.where(ends[..., None], edge, found)
+        return None if np.isnan(found).all() else found
 
     def why_unidentified(self) -> str:
         """The reasons recorded for the unidentified variables."""
@@ -345,6 +276,14 @@ class Draws:
             return self.apply(function, self.values | ends)
 
         return range_over_corners(at, splits[-1], len(self.lead), name)
+
+
+def _together(edges: dict[str, np.ndarray], pvalue: float) -> list[dict[str, np.ndarray]]:
+    """Flags for the ends with this p-value; two sets if both ends of an element have it."""
+    flags = {name: (x[..., 1] == pvalue) & ~np.isnan(x[..., 0]) for name, x in edges.items()}
+    if not any(both.all(axis=-1).any() for both in flags.values()):
+        return [flags]
+    return [{name: x & end for name, x in flags.items()} for end in np.eye(2, dtype=bool)]
 
 
 def _widened(array: np.ndarray) -> np.ndarray:

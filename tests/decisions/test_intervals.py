@@ -132,6 +132,9 @@ def test_a_boundary_stays_in_unless_the_data_exclude_it():
     assert interval(fit, "sigma", 0.95).low == 0
     assert interval(fit, "sigma", 0.9).low > 0
     assert pvalue(fit, "sigma", 0) == 0.08
+    assert interval(fit, lambda v: v["sigma"] ** 2).low == 0
+    assert interval(fit, lambda v: v["mu"] / v["sigma"]).high == np.inf
+    assert interval(fit, lambda v: v["mu"] + v["sigma"]).mcse_low > 0
 
 
 def test_data_sets_are_kept_apart_and_a_failed_one_spares_the_rest():

@@ -1,0 +1,20 @@
+"""Matplotlib figures. Each function takes `ax=`, or makes new axes, and returns the axes."""
+
+from .choices import plot_coverage, plot_losses, plot_risk
+from .fits import plot_fit
+from .laws import plot_compare, plot_confidence_curve, plot_density, plot_region
+from .noise import plot_noise
+from .paper import plot_probability
+
+__all__ = [
+    "plot_compare",
+    "plot_confidence_curve",
+    "plot_coverage",
+    "plot_density",
+    "plot_fit",
+    "plot_losses",
+    "plot_noise",
+    "plot_probability",
+    "plot_region",
+    "plot_risk",
+]
