@@ -16,6 +16,7 @@ from .equation.dataset import bind, observed_leaves
 from .equation.program import Program
 from .errors import FiducialError
 from .inputs import as_key, check_aligned, check_count, check_probability, clean
+from .many.sampling import sample_many
 from .problem import Declared, Problem, Sampler, with_statistics
 from .region import region
 from .results import InferenceData
@@ -166,6 +167,33 @@ class FiducialModel:
             if needed <= num_samples:
                 return idata
             num_samples = needed
+
+    @in_float64
+    def sample_many(
+        self,
+        rng_key: Any,
+        datasets: Mapping[Any, Mapping[str, Any]],
+        *,
+        num_samples: int = 1000,
+        num_chains: int = 4,
+        keep_noise: bool = False,
+        progress_bar: bool | None = None,
+        **kwargs: Any,
+    ) -> InferenceData:
+        """Fit many data sets, whose sizes may differ, into one result with a `dataset` dimension.
+
+        `datasets` maps each label to its keyword arguments, and `**kwargs` go to all of them. A
+        data set that fails has NaN draws; a warning names it, and the group `fits` gives the cause.
+        """
+        self._refuse_clash(SAMPLING_OPTIONS)
+        settings = {
+            "num_chains": check_count("num_chains", num_chains),
+            "num_samples": check_count("num_samples", num_samples),
+            "keep_noise": bool(keep_noise),
+        }
+        # Padded rows need the full model, whose fiducial a ready model's pivots may not share.
+        may_pad = type(self)._problem is FiducialModel._problem
+        return sample_many(self, as_key(rng_key), datasets, kwargs, settings, progress_bar, may_pad)
 
     @in_float64
     def sampler(self, *args: Any, num_samples: int = 1000, **kwargs: Any) -> Sampler:

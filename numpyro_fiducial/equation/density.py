@@ -137,13 +137,14 @@ def guarded(equation: Equation, data: Data, density: Array, terms: Array, noise:
 
 def violation(equation: Equation, data: Data, terms: Array, noise: Values) -> Array:
     """How far the noise of the impossible rows lies outside its support."""
-    distances = {}
-    for name in solved_noise(equation):
-        support = None if name in equation.shaped_noise else equation.law(data, {}, name).support
+    distances = dict.fromkeys(solved_noise(equation), jnp.zeros(()))
+    bounded = False
+    for name in (name for name in solved_noise(equation) if name not in equation.shaped_noise):
+        support = equation.law(data, {}, name).support
         low, high = getattr(support, "lower_bound", None), getattr(support, "upper_bound", None)
-        if low is None and high is None:
-            distances[name] = jnp.ones(())
-        else:
-            distances[name] = jnp.abs(noise[name] - jnp.clip(noise[name], low, high))
+        if low is not None or high is not None:
+            distances[name], bounded = jnp.abs(noise[name] - jnp.clip(noise[name], low, high)), True
+    if not bounded:
+        return jnp.zeros(())  # spares a second pass over the rows
     distance = by_row(equation, distances)
     return jnp.where(jnp.isfinite(terms), 0.0, jnp.where(distance < 1e50, distance, 1e3)).sum()

@@ -9,7 +9,7 @@ from ..equation.arrays import namespace
 from ..equation.compiled import repeat
 from ..equation.core import Data, located
 from ..equation.density import IMPOSSIBLE
-from ..structure.fit import PROBE_KEY, Fit, climb, ran_away, scattered
+from ..structure.fit import PROBE_KEY, Fit, climb, scattered
 from ..structure.record import Structure
 from .adaptation import responsibilities
 from .mixture import NUM_COMPONENTS, Component, Mixture, bent, choose, single
@@ -48,20 +48,24 @@ def search(
         between = log_target(candidates + (2**0.5 - 1) * (peak - candidates))
         return xp.where((promise > between + 0.5) & (promise > IMPOSSIBLE / 4), promise, -np.inf)
 
+    def log_mass(peak: Fit) -> Any:
+        return log_target(xp.broadcast_to(peak.z, candidates.shape))[0] + peak.log_det
+
     def step(state: Search) -> Search:
         index = state.promise.argmax()
         other = climb(structure.equation, data, structure.objective, candidates[index])
-        new = _is_new(state, other) & ~ran_away(structure.equation, other.z)
+        mass = log_mass(other)
+        new = _is_new(state, other) & (mass > state.log_masses.max() - NEGLIGIBLE)
         slot = new & ((state.log_masses > -np.inf).sum() == SLOTS)
         return Search(
             choose(slot, component_at(structure, other), state.components),
-            xp.where(slot, other.value + other.log_det, state.log_masses),
+            xp.where(slot, mass, state.log_masses),
             beyond_valley(xp.where(np.arange(count) == index, -np.inf, state.promise), other.z),
             state.climbs + 1,
         )
 
     first = single(component_at(structure, fit))
-    log_masses = xp.where(SLOTS == 0, fit.value + fit.log_det, -np.inf)
+    log_masses = xp.where(SLOTS == 0, log_mass(fit), -np.inf)
     promise = beyond_valley(log_target(candidates), fit.z)
     state = Search(first.components, log_masses, promise, np.int64(0))
     state = repeat(lambda s: (s.promise.max() > -np.inf) & (s.climbs < MAX_CLIMBS), step, state)
@@ -157,4 +161,4 @@ def _is_new(state: Search, fit: Fit) -> Any:
     )
     separate = ((apart > 6) | (state.log_masses == -np.inf)).all()
     peak = fit.found & ~fit.deficient & ~fit.climbing
-    return separate & peak & (fit.value + fit.log_det > state.log_masses.max() - NEGLIGIBLE)
+    return separate & peak

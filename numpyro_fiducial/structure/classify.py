@@ -18,7 +18,7 @@ from ..limits import MAX_DESIGN_ENTRIES, check_limit
 from ..samplers.draws import Status, failure
 from .aliases import find_aliases
 from .counts import classify_counts, is_discrete
-from .fit import Fit, best_of_many, climb, has_heavy_tails, ran_away, stand_in, without_runaway
+from .fit import Fit, best_of_many, climb, has_heavy_tails, settle, stand_in
 from .latent import classify_latent
 from .locate import locate
 from .probes import Symmetry, find_symmetry
@@ -108,12 +108,10 @@ def _overdetermined(
 ) -> Structure:
     equation = _invertible(equation, data, guess)
     objective = stand_in(equation, data)
-    fit = climb(equation, data, objective, guess)
+    fit = settle(equation, data, objective, guess)
     symmetry = find_symmetry(equation, data, fit.z, fit.unit, fit.spread) if fit.found else None
     if symmetry is None or not symmetry.explicit_group:
         better = best_of_many(equation, data, objective, fit, guess)
-        if ran_away(equation, better.z):
-            objective, better = without_runaway(equation, data, objective, guess)
         if better is not fit:
             fit, symmetry = (
                 better,
@@ -148,7 +146,6 @@ def _overdetermined(
         group=symmetry.group,
         explicit_group=symmetry.explicit_group,
         heavy_tailed=has_heavy_tails(equation, data),
-        volume=float(objective.volume),
     )
     fit = _refine(structure)
     return replace(structure, geometry=geometry._replace(centre=fit.z, spread=fit.spread), fit=fit)

@@ -23,8 +23,6 @@ MAX_STEPS = 300
 STEP_LENGTHS = np.array([1, 0.5, 0.25, 0.08, 0.02, 2e-3, 1e-4, 2, 4, 16])
 DAMPINGS = np.array([1e-8, 1e-4, 1e-1])
 RANK_TOLERANCE = 3e-13
-# The logarithm of a positive unknown that no choice of units explains.
-RUNAWAY = 300.0
 PROBE_KEY = np.array([0x9E3779B9, 0x7F4A7C15], np.uint32)
 
 
@@ -41,6 +39,9 @@ class Objective(NamedTuple):
         Add `tilt @ z + volume * log |det ∂θ/∂z|`, which keeps the fit off the constraints.
     carried
         Noise that is held fixed.
+    anchor
+        Where the climb began. The volume counts only up to a few e-folds beyond its value
+        there, or it would draw the climb along a plateau for ever.
     """
 
     noise_centre: Any
@@ -49,10 +50,15 @@ class Objective(NamedTuple):
     tilt: Any
     volume: Any
     carried: Values
+    anchor: Any = None
 
 
 class Fit(NamedTuple):
-    """A point of a climb. `spread` is a factor of the inverse metric, and `whiten` its inverse."""
+    """A point of a climb.
+
+    `value` leaves out the volume. `spread` is a factor of the inverse metric, and `whiten` its
+    inverse.
+    """
 
     z: Any
     value: Any
@@ -85,7 +91,13 @@ def stand_in(equation: Equation, data: Data, carried: Values | None = None) -> O
         spreads[name] = (high - low) / 2
     centre, spread = by_row(equation, centres, np), by_row(equation, spreads, np)
     tilt = np.zeros(equation.num_unknowns)
-    return Objective(centre, spread, np.False_, tilt, np.float64(0.5), carried or {})
+    return Objective(centre, spread, np.False_, tilt, volume_share(equation), carried or {})
+
+
+def volume_share(equation: Equation) -> np.float64:
+    """Half; or all if a bound moves with other unknowns, since the likelihood may spike there."""
+    moving = any(equation.program.reads("constraint", name) for name in equation.unknown_names)
+    return np.float64(1.0 if moving else 0.5)
 
 
 def has_heavy_tails(equation: Equation, data: Data) -> bool:
@@ -122,6 +134,8 @@ def standardized(
 def climb(equation: Equation, data: Data, objective: Objective, start: Any) -> Fit:
     """Step uphill until the gain is small next to the fiducial's own spread. Traceable."""
 
+    objective = objective._replace(anchor=start)
+
     def step(fit: Fit) -> Fit:
         return _step(equation, data, objective, fit.z, fit.steps)
 
@@ -129,9 +143,21 @@ def climb(equation: Equation, data: Data, objective: Objective, start: Any) -> F
     return repeat(lambda fit: fit.climbing, step, first)
 
 
-def ran_away(equation: Equation, z: Any) -> Any:
-    """Whether a climb has pushed a constrained unknown towards an end of its range."""
-    return (equation.constrained & (abs(z) > RUNAWAY)).any()
+def settle(equation: Equation, data: Data, objective: Objective, start: Any) -> Fit:
+    """Climb, and go on while an unknown that has no effect near its bound is gaining one."""
+
+    def effect(fit: Fit) -> float:
+        with np.errstate(all="ignore"):
+            sizes = np.abs(fit.noise_slopes[:, equation.constrained]).max(axis=0)
+            return float(np.log(np.minimum(sizes, 0.05)).sum())
+
+    fit = climb(equation, data, objective, start)
+    while fit.found and effect(fit) < np.log(0.05) * equation.constrained.sum() - 0.5:
+        further = climb(equation, data, objective, fit.z)
+        if not (further.found and effect(further) > effect(fit) + 0.5):
+            break
+        fit = further
+    return fit
 
 
 def scattered(generator: np.random.Generator, z: np.ndarray, count: int) -> np.ndarray:
@@ -154,30 +180,18 @@ def best_of_many(
     starts = np.where(equation.constrained, np.arcsinh(starts), starts)
     tried = 0
     for start in starts[generator.permutation(len(starts))]:
-        other = climb(equation, data, objective, start)
-        if other.found and (not fit.found or other.value > fit.value + 0.5):
+        other = settle(equation, data, objective, start)
+        if other.found and (not fit.found or other.value > fit.value + 1):
             fit = other
         tried += bool(other.value > -np.inf)
-        if tried >= 12 or (objective.volume and ran_away(equation, fit.z)):
+        if tried >= 12:
             break
     return fit
 
 
-def without_runaway(
-    equation: Equation, data: Data, objective: Objective, guess: np.ndarray
-) -> tuple[Objective, Fit]:
-    """A top where the likelihood levels off as unknowns grow, as it does for a·x / (b + x).
-
-    There the volume term rises for ever, whereas the Jacobian falls. So the likelihood is climbed
-    alone, and then with that term reversed, which draws the fit back from the plateau.
-    """
-    plain = objective._replace(volume=np.float64(0.0))
-    fit = best_of_many(equation, data, plain, climb(equation, data, plain, guess), guess)
-    inward = objective._replace(volume=np.float64(-0.25))
-    drawn_back = climb(equation, data, inward, fit.z)
-    if drawn_back.found and not ran_away(equation, drawn_back.z):
-        return inward, drawn_back
-    return plain, fit
+def _volume(equation: Equation, data: Data, objective: Objective, z: Array) -> Array:
+    ceiling = equation.log_volume(data, objective.anchor) + 4
+    return objective.volume * jnp.minimum(equation.log_volume(data, z), ceiling)
 
 
 def _evaluate(
@@ -186,7 +200,7 @@ def _evaluate(
     """The objective; and w, l and the function whose gradient leads uphill."""
     w, log_slope = standardized(equation, data, objective, z)
     terms, noise = log_likelihood(equation, data, equation.unknowns(data, z), objective.carried)
-    extra = objective.tilt @ z + objective.volume * equation.log_volume(data, z)
+    extra = objective.tilt @ z + _volume(equation, data, objective, z)
     gaussian, likelihood = (log_slope - w**2 / 2).sum() + extra, terms.sum() + extra
     value = jnp.where(objective.exact, guarded(equation, data, likelihood, terms, noise), gaussian)
     guide = jnp.where(
@@ -206,8 +220,11 @@ def _linearize(equation: Equation, data: Data, objective: Objective, z: Array) -
 
 
 @kernel
-def _values(equation: Equation, data: Data, objective: Objective, points: Array) -> Array:
-    return batched(lambda z: _evaluate(equation, data, objective, z)[0], points, data.y.size)
+def _values(equation: Equation, data: Data, objective: Objective, points: Array) -> Any:
+    def evaluate(z: Array) -> tuple[Array, Array]:
+        return _evaluate(equation, data, objective, z)[0], _volume(equation, data, objective, z)
+
+    return batched(evaluate, points, data.y.size)
 
 
 @np.errstate(all="ignore")
@@ -234,23 +251,26 @@ def _step(equation: Equation, data: Data, objective: Objective, z: Any, steps: A
     damped = (pull / (1 + DAMPINGS[:, None] * (singular[0] / singular) ** 2)) @ spread.T
     # On a plateau one coordinate's step is huge, and would hold back all the others.
     limited = xp.clip(newton, -1 - xp.abs(z), 1 + xp.abs(z))
-    moves = [STEP_LENGTHS[:, None] * newton, damped, STEP_LENGTHS[:3, None] * limited]
+    moves = [
+        np.zeros((1, len(z))),
+        STEP_LENGTHS[:, None] * newton,
+        damped,
+        STEP_LENGTHS[:3, None] * limited,
+    ]
     trials = z + xp.concatenate(moves)
-    values = on_host(_values(equation, data, objective, trials))
+    values, volumes = on_host(_values(equation, data, objective, trials))
     best = xp.argmax(values)
-    gain = values[best] - value
-    improves = gain > 0
-    moved = xp.where(improves, trials[best], z)
+    gain, moved = values[best] - values[0], trials[best]
 
     # The noise has shrunk to the rounding error of the data.
     floor = xp.where(data.y == 0, 1e-120, 30 * np.finfo(float).eps * xp.abs(data.y))
     unbounded = (located(data) & (-log_slope < xp.log(floor))).any()
-    unfinished = improves & (impossible | (gain > 0.02) | (pull @ pull > 0.25))
+    unfinished = (gain > 0) & (impossible | (gain > 0.02) | (pull @ pull > 0.25))
     unfinished &= ~(unbounded & (value > 0))
     rms = xp.sqrt(((rows / scale) ** 2).sum(axis=0) / located(data).sum())
     return Fit(
         z=moved,
-        value=xp.maximum(value, values[best]),
+        value=xp.where(values[best] > -np.inf, values[best] - volumes[best], -np.inf),
         spread=spread,
         whiten=whiten,
         log_det=-xp.log(singular).sum() - xp.log(scale).sum(),

@@ -44,6 +44,7 @@ def _designs(equation: Equation, data: Data, z: Array, origin: Array, pivots: Va
     return jax.vmap(design)(jnp.stack([data.y, other]))
 
 
+@np.errstate(all="ignore")
 def find_symmetry(
     equation: Equation,
     data: Data,
@@ -59,18 +60,16 @@ def find_symmetry(
     limit = np.where(equation.constrained, MAX_LOG_STEP, np.inf)
 
     first, log_slope = on_host(_designs(equation, data, centre, centre, pivots))
-    with np.errstate(all="ignore"):
-        # Rows are measured in units of their noise, and then evened out, as columns are.
-        weight = np.exp(log_slope)[..., None]
-        weight = weight / _norms(_unit_columns(first * weight), axis=-1)[..., None]
-        weight = np.where(located(data)[:, None], weight, 0.0)
+    # Rows are measured in units of their noise, and then evened out, as columns are.
+    weight = np.exp(log_slope)[..., None]
+    weight = weight / _norms(_unit_columns(first * weight), axis=-1)[..., None]
+    weight = np.where(located(data)[:, None], weight, 0.0)
 
     def probe(step: np.ndarray, retries: int) -> tuple[np.ndarray, np.ndarray] | None:
         for _ in range(retries):
             step = (centre + np.clip(step, -limit, limit)) - centre
             design = np.asarray(_designs(equation, data, centre + step, centre, pivots)[0])
-            with np.errstate(all="ignore"):
-                design = design * weight
+            design = design * weight
             if np.isfinite(design).all() and np.abs(design).max(axis=(0, 1)).min() > 1e-150:
                 return step, design.reshape(2 * rows, size)
             step = step / 4
@@ -79,7 +78,7 @@ def find_symmetry(
     def direction() -> np.ndarray:
         return generator.choice([-1.0, 1.0], size) * generator.uniform(0.5, 1.0, size) * unit
 
-    reference = np.nan_to_num(first * weight).reshape(2 * rows, size)
+    reference = np.nan_to_num(first * weight, posinf=0, neginf=0).reshape(2 * rows, size)
     base = _pivoted_rows(reference[:rows] / _norms(reference[:rows]))
     sign = direction()
     near = [probe(s, 6) for s in (NEAR[0] * direction(), NEAR[1] * sign, -NEAR[2] * sign)]
@@ -173,8 +172,7 @@ def _haar_slope(
     """The gradient of the log Jacobian, if that is linear in z."""
 
     def log_volume(design: np.ndarray) -> float:
-        with np.errstate(divide="ignore"):
-            return float(np.log(np.abs(np.diag(np.linalg.qr(design, mode="r")))).sum())
+        return float(np.log(np.abs(np.diag(np.linalg.qr(design, mode="r")))).sum())
 
     level = log_volume(reference)
     slope = np.array([(log_volume(design) - level) / step.sum() for step, design in axes])
@@ -192,12 +190,10 @@ def _rough_funnel(
 
     def log_widths(z: np.ndarray) -> np.ndarray:
         design, log_slope = on_host(_designs(equation, data, z, z, pivots))
-        with np.errstate(all="ignore"):
-            return -np.log(np.linalg.norm(design[1] * np.exp(log_slope[1])[:, None], axis=0))
+        return -np.log(np.linalg.norm(design[1] * np.exp(log_slope[1])[:, None], axis=0))
 
-    with np.errstate(all="ignore"):
-        change = np.stack([log_widths(centre + step) for step in steps], 1)
-        change = np.nan_to_num(change - log_widths(centre)[:, None], posinf=0, neginf=0)
+    change = np.stack([log_widths(centre + step) for step in steps], 1)
+    change = np.nan_to_num(change - log_widths(centre)[:, None], posinf=0, neginf=0)
     np.fill_diagonal(change, 0.0)
     causes, suffers = np.abs(change).max(axis=0), np.abs(change).max(axis=1)
     is_scale = (causes > 0.1) & (causes > 2 * suffers)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..equation.core import Data, Equation
 from ..equation.density import Jacobian
-from .fit import Fit, Objective
+from .fit import Fit, Objective, volume_share
 
 Kind = Literal["simple", "conditional", "generalized", "selected", "set-valued"]
 Route = Literal["solve", "chain", "nuts", "sets"]
@@ -66,8 +66,6 @@ class Structure:
         Where the likelihood was climbed: the top that `objective` reached at these data.
     heavy_tailed
         On the route "chain": the noise has tails that can leave ridges at small scales.
-    volume
-        The weight of `Objective.volume` at which the likelihood has a top.
     """
 
     kind: Kind
@@ -84,7 +82,6 @@ class Structure:
     bounds: tuple[float, float] | None = None
     fit: Fit | None = None
     heavy_tailed: bool = False
-    volume: float = 0.5
 
     @property
     def objective(self) -> Objective:
@@ -93,5 +90,5 @@ class Structure:
         widening = geometry.funnel.sum(axis=0)
         # A little less than the funnel's own tilt lets borderline infinite mass show itself.
         tilt = (widening - np.sign(widening) / 4) * known
-        volume = np.float64(0.0 if known else self.volume)
+        volume = np.float64(0.0) if known else volume_share(self.equation)
         return Objective(geometry.noise_centre, geometry.noise_spread, np.True_, tilt, volume, {})
