@@ -36,7 +36,7 @@ def weibull(y):
 model = nf.FiducialModel(weibull)
 print(model.explain(lives), end="\n\n")
 
-fiducial = model.sample(0, lives, num_samples=5000)
+fiducial = model.sample(0, lives, num_samples=50_000)
 print(nf.summary(fiducial), end="\n\n")
 print(nf.interval(fiducial, "b10", side="lower"))
 print("Lawless's conditional limit, by numerical integration, is 16.95.", end="\n\n")

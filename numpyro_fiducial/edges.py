@@ -102,12 +102,14 @@ def _within_reach(ranges: Values, params: Mapping[str, Any]) -> Iterator[tuple[E
 
 def _placed(params: Mapping[str, Any], edge: Edge, values: np.ndarray) -> dict[str, np.ndarray]:
     """Copies of the unknowns, with the edge's element at each of `values`."""
-    copies = {name: np.repeat(value[None], len(values), axis=0) for name, value in params.items()}
+    copies: dict[str, Any] = {
+        name: np.repeat(value[None], len(values), axis=0) for name, value in params.items()
+    }
     copies[edge.name][:, *edge.element] = values
     return copies
 
 
-def _test(structure: Structure, path: Mapping[str, Any], key: np.ndarray) -> float:
+def _test(structure: Structure, path: dict[str, Any], key: np.ndarray) -> float:
     """The p-value of the boundary at the end of `path`; zero if the likelihood vanishes there."""
     equation, data = structure.equation, structure.data
     if isinstance(structure, LatentStructure):
@@ -140,7 +142,7 @@ def _test(structure: Structure, path: Mapping[str, Any], key: np.ndarray) -> flo
     return float(np.mean(~(simulated < observed)))
 
 
-def _settled(simulated: np.ndarray, observed: float) -> bool:
+def _settled(simulated: np.ndarray, observed: Any) -> bool:
     """Whether more simulation is pointless: the p-value is known to a tenth, or is negligible."""
     if len(simulated) < FEWEST_SIMULATIONS:
         return False
@@ -174,7 +176,7 @@ def _scores(
     inside: Array,
     held: Array,
     data: Data,
-    ys: Array,
+    ys: Any,
     start: Array,
     *,
     block: Block,
@@ -240,7 +242,11 @@ def _generate(equation: Equation, data: Data, z: Array, pivots: Values) -> Array
 
 
 def _limits(
-    equation: Equation, data: Data, edge: Edge, params: Values, variables: Mapping[str, Any]
+    equation: Equation,
+    data: Data,
+    edge: Edge,
+    params: Mapping[str, Any],
+    variables: Mapping[str, Any],
 ) -> dict[str, np.ndarray]:
     """For the variables that the edge pins at one of their own ends: (low, high), or NaN."""
     index = np.linspace(0, len(params[edge.name]) - 1, NUM_PROBES).astype(int)

@@ -1,6 +1,7 @@
 """Bayesian counterparts: NumPyro models whose posterior is the fiducial."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -92,10 +93,16 @@ class BayesianModel:
             find()
         _declare_density(equation_of(program), leaves, find)
 
+    def __getstate__(self) -> dict[str, Any]:
+        known = self.known and replace(self.known, program=None, leaves=())
+        return vars(self) | {"known": known}
+
     def analyse(self, call: Any) -> Known:
         """Find the structure at concrete arguments, in float64."""
         structure = self.find_structure(call)
         _require_density(structure)
+        if structure.jacobian.factor is not None:
+            raise FiducialError("A model from `.given` has no NumPyro form. Use its `.sample`.")
         if self.haar and not structure.group:
             raise FiducialError(
                 f"No group acts on this model (its kind is {structure.kind!r}), so it has no Haar "
@@ -162,7 +169,7 @@ def _require_density(structure: Structure) -> None:
     )
 
 
-def _starting_values(structure: Structure) -> dict[str, np.ndarray]:
+def _starting_values(structure: Structure) -> dict[str, Any]:
     """The fit or, where bounded noise rules that out, a draw from the fiducial."""
     equation, data, centre = structure.equation, structure.data, structure.geometry.centre
     params, possible = on_host(_at_centre(equation, data, centre))
@@ -233,14 +240,14 @@ class Densities(NamedTuple):
     def invertible(self) -> Equation:
         if closed_form(self.equation) is not None:
             return self.equation
-        return replace(self.equation, blocks=self.find().blocks)
+        # JAX ties a NumPy array to the precision in which it first meets it, hence the copies.
+        return replace(self.equation, blocks=copy.deepcopy(self.find().blocks))
 
     def start(self, name: str) -> np.ndarray:
         return self.find().start[name].copy()
 
     def log_prior(self, values: Values, name: str, value: Array) -> Array:
         known = self.find()
-        # JAX ties a NumPy array to the precision in which it first meets it.
         slope = None if known.slope is None else tuple(known.slope.tolist())
         base = None if known.base is None else tuple(known.base.tolist())
         values = values | {name: value}

@@ -95,7 +95,7 @@ def check_params(equation: Equation, leaves: Leaves, params: Any) -> dict[str, n
     if not isinstance(params, Mapping) or not set(names) <= params.keys() <= allowed:
         given = list(params) if isinstance(params, Mapping) else f"a {type(params).__name__}"
         raise FiducialError(f"Give a dict with a value for each of {names}; this is {given}.")
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for name in names:
         value = np.asarray(clean(f"params[{name!r}]", params[name]))
         if value.shape not in ((), equation.shape(name)) or value.dtype.kind not in "biufc":
@@ -152,7 +152,7 @@ def predict(
         "Predict fewer rows at a time, or thin the draws.",
     )
 
-    def unknowns(group: str) -> dict[str, np.ndarray]:
+    def unknowns(group: str) -> Values:
         return stored_unknowns(equation, idata, group, dims, call.coords)
 
     if "alternatives" in results.group_names(idata):
@@ -160,7 +160,7 @@ def predict(
     seen = shared_noise(equation, idata, dims, call.coords)
     set_valued = "bounds" in results.group_names(idata)
 
-    def draw(params: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def draw(params: Values) -> dict[str, np.ndarray]:
         if set_valued:
             sites = _count_quantiles(equation, leaves, key, params)
         else:

@@ -28,7 +28,7 @@ def stored_unknowns(
     group: str = "posterior",
     dims: results.Dims | None = None,
     coords: Mapping[str, Any] | None = None,
-) -> dict[str, np.ndarray]:
+) -> dict[str, Any]:
     """The draws of each unknown along one axis, matched to `coords` by label."""
     stored, params = results.read(idata, group), {}
     for name in equation.unknown_names:

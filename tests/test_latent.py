@@ -180,3 +180,16 @@ def test_the_chain_check_tells_good_chains_from_bad():
         assert not chains_pass(bad)
         assert not jax.jit(chains_pass)(bad)
     assert jax.jit(chains_pass)(chains(0.5))
+
+
+def test_predictions_match_groups_by_label():
+    def prepare(names, y=None):
+        labels, group = np.unique(names, return_inverse=True)
+        return {"group": group, "size": len(labels), "y": y}, {"batch": labels}
+
+    model = nf.FiducialModel(one_way, prepare=prepare)
+    idata = model.sample(0, np.array(list("bcdefg"))[GROUP], y=separated(1e3))
+    y = draws(model.predict(0, idata, ["f", "a"]), "y", "posterior_predictive")
+    mu, tau, sigma = (draws(idata, name) for name in ("mu", "tau", "sigma"))
+    assert_law((y[..., 0] - draws(idata, "b", "noise")[..., 4]) / sigma, stats.norm())
+    assert_law((y[..., 1] - mu) / np.hypot(tau, sigma), stats.norm())

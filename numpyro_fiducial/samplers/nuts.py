@@ -64,18 +64,8 @@ class Attempt(NamedTuple):
     hopeless: Any
 
 
-def draw(
-    structure: Structure,
-    data: Data,
-    key: Any,
-    num_chains: int,
-    num_samples: int,
-    starts: Any = None,
-) -> Draws:
-    """Run chains until they pass their checks. Traceable in `data` and `key`.
-
-    `starts`, of shape (chain, p), are coordinates z to start from, if no noise is carried.
-    """
+def draw(structure: Structure, data: Data, key: Any, num_chains: int, num_samples: int) -> Draws:
+    """Run chains until they pass their checks. Traceable in `data` and `key`."""
     equation, target = structure.equation, _target(structure, data)
     block = structure.block if isinstance(structure, LatentStructure) else Block()
     size = equation.num_unknowns + (target.effects.size if target.effects else 0)
@@ -108,7 +98,7 @@ def draw(
         again = (last.draws.status == Status.POOR_MIXING) & (last.number < len(THINNING))
         return again & ~last.hopeless
 
-    chains = _start(equation, target, key, starts, block=block, shape=(num_chains, num_samples))
+    chains = _start(equation, target, key, block=block, shape=(num_chains, num_samples))
     draws = Draws({}, {}, np.int64(Status.POOR_MIXING), {})
     if namespace(chains) is jnp:  # a traced loop needs its final shapes at once
         blank = jax.eval_shape(lambda: _collect(equation, target, chains, block=block)[0])
@@ -175,16 +165,11 @@ def _info(state: HMCState) -> ParamInfo:
 
 
 @kernel
-def _start(
-    equation: Equation, target: Target, key: Any, starts: Any, *, block: Block, shape: Any
-) -> Chains:
+def _start(equation: Equation, target: Target, key: Any, *, block: Block, shape: Any) -> Chains:
     """Scatter the chains about the centre, as widely as the density allows."""
     size, extra = len(target.centre), target.effects.size if target.effects else 0
     first, second = jax.random.split(jax.random.wrap_key_data(key))
     scatter = jax.random.normal(first, (shape[0], size + extra))
-    if starts is not None:
-        step = (starts - target.centre) * jnp.exp((target.centre - starts) @ target.funnel.T)
-        scatter = jnp.linalg.solve(target.spread, step.T).T
 
     def one(inputs: tuple[Array, Array]) -> HMCState:
         def shrink(last: tuple[Any, ParamInfo]) -> tuple[Any, ParamInfo]:
@@ -224,7 +209,7 @@ def _advance(
     chains: Chains,
     acceptance: Array,
     thinning: Array,
-    budget: Array,
+    budget: float,
     *,
     block: Block,
 ) -> Chains:

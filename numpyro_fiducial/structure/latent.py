@@ -111,7 +111,7 @@ def classify_latent(equation: Equation, data: Data, guess: np.ndarray) -> Struct
 
 
 @kernel
-def _survey(equation: Equation, data: Data, z: Array, pivots: Values) -> tuple[Values, ...]:
+def _survey(equation: Equation, data: Data, z: Any, pivots: Values) -> tuple[Values, ...]:
     """One draw of the standard noise; and its centre and spread, once it is unconstrained."""
     params = equation.unknowns(data, z)
     draws = jax.vmap(lambda pivots: equation.noise_from_pivots(data, params, pivots))(pivots)
@@ -193,14 +193,12 @@ def given_data(
         t, (log_volume, marginal) = step(jnp.zeros_like(v), v)
         return Conditional(*point(t), log_volume, marginal)
     offsets = jnp.zeros((block.steps, len(v))).at[-1].set(v)
-    t, (log_volumes, marginals) = jax.lax.scan(step, jnp.zeros_like(v), offsets)
-    return Conditional(*point(t), log_volumes[-1], marginals[-1])
+    scanned: Any = jax.lax.scan(step, jnp.zeros_like(v), offsets)
+    return Conditional(*point(scanned[0]), *(by_step[-1] for by_step in scanned[1]))
 
 
 @kernel
-def _responses(
-    equation: Equation, data: Data, effects: Effects, z: Array, s: Array, r: Array
-) -> Any:
+def _responses(equation: Equation, data: Data, effects: Effects, z: Any, s: Any, r: Any) -> Any:
     """∂w/∂z; J r, where J = ∂w/∂s; and JᵀJ r beside what it would be if JᵀJ were diagonal."""
     by_unknown = jax.jacfwd(lambda z: residuals(equation, data, effects, z, s)[0])(z)
     push = jax.linearize(lambda s: residuals(equation, data, effects, z, s)[0], s)[1]
