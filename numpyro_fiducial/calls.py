@@ -1,14 +1,18 @@
 """The arguments of one call to a user's function, and their record in a result."""
 
+import contextlib
 import inspect
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 import numpy as np
 
 from . import results
+from .equation.core import Equation
+from .equation.program import trace_program
 from .errors import FiducialError
 from .inputs import check_aligned, clean
 
@@ -43,11 +47,35 @@ def make_call(
     """Check and copy the arguments of `fn`."""
     named = Call(args, dict(kwargs)).named(fn)
     check_aligned(named)
-    values = [clean(name, value) for name, value in named.items()]
-    keywords = dict(zip(kwargs, values[len(args) :], strict=False))
-    if len(keywords) < len(kwargs):
+    if len(named) < len(args) + len(kwargs):
         raise FiducialError(f"An argument among {list(kwargs)} is also given by position.")
-    return Call(tuple(values[: len(args)]), keywords, dict(coords or {}))
+
+    def cleaned(finite: bool) -> Call:
+        values = [clean(name, value, finite=finite) for name, value in named.items()]
+        keywords = dict(zip(kwargs, values[len(args) :], strict=True))
+        return Call(tuple(values[: len(args)]), keywords, dict(coords or {}))
+
+    try:
+        return cleaned(True)
+    except FiducialError as error:
+        with contextlib.suppress(FiducialError):
+            if _gaps_may_be_flagged(fn, call := cleaned(False)):
+                return call
+        raise error from None
+
+
+def _gaps_may_be_flagged(fn: Callable[..., Any], call: Call) -> bool:
+    """Whether NaN and infinity stand only among observations that have masks or interval ends.
+
+    Any that the flags do not cover are refused when the data are read.
+    """
+    with jax.enable_x64(True):
+        program, leaves = trace_program(fn, call.args, call.kwargs)
+    pairs = zip(program.leaf_inputs, leaves, strict=True)
+    gaps = {var for var, leaf in pairs if not np.isfinite(leaf).all()}
+    roles = ("generated", "law", "constraint", "variable")
+    read = frozenset().union(*(program.sources(r, n) for r in roles for n in program.names(r)))
+    return bool(Equation(program).flag_names & {"kept", "half_width"}) and gaps.isdisjoint(read)
 
 
 def _positional_names(fn: Callable[..., Any], count: int) -> list[str]:

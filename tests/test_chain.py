@@ -8,7 +8,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro.distributions import constraints
-from scipy import stats
+from scipy import optimize, stats
 
 import numpyro_fiducial as nf
 from tests import equations as eq
@@ -271,3 +271,38 @@ def test_the_first_guess_does_not_matter():
     )
     test = stats.ks_2samp(*(draws(fit, "top")[:, ::4].ravel() for fit in (near, far)))
     assert test.pvalue > FALSE_ALARM
+
+
+def test_a_steep_decay_from_default_guesses():
+    def decay(x, y):
+        top, rate = numpyro.param("top", 1.0), numpyro.param("rate", 0.0)
+        nf.observe("y", top * jnp.exp(rate * x) + eq.positive("sigma") * eq.noise(len(x)), obs=y)
+
+    generator = np.random.default_rng(1)
+    x = generator.uniform(0, 1000, 25)
+    y = 3e6 * np.exp(-4e-3 * x) + 1e3 * generator.normal(size=25)
+    result = nf.FiducialModel(decay).sample(0, x, y)
+    # The noise is so small that the model is linear over the fiducial.
+    best, covariance = optimize.curve_fit(lambda x, a, b: a * np.exp(b * x), x, y, (3e6, -4e-3))
+    assert kind(result) == "generalized"
+    assert_law(draws(result, "rate"), stats.t(23, best[1], covariance[1, 1] ** 0.5))
+
+
+def test_one_wild_value_under_heavy_tails():
+    y = np.array([0.3, -1.2, 0.8, 1.9, 0.1, -0.4, 1.1, 0.6, 1e14])
+    result = eq.location_scale("t3").sample(0, y)
+    mu, log_sigma = np.linspace(-60, 60, 2400)[:, None], np.linspace(-3, 6, 500)
+    terms = stats.t(3).logpdf((y[:, None, None] - mu) / np.exp(log_sigma)) - log_sigma
+    mass = np.exp(terms.sum(axis=0) - terms.sum(axis=0).max()).sum(axis=0)
+    assert_quantiles(np.log(draws(result, "sigma")), eq.grid_quantiles(log_sigma, mass))
+
+
+def test_masked_values_may_be_missing():
+    def with_gaps(y):
+        mu, sigma = numpyro.param("mu", 0.0), eq.positive("sigma")
+        numpyro.sample("y", dist.Normal(mu, sigma).mask(~jnp.isnan(y)), obs=y)
+
+    model, y = nf.FiducialModel(with_gaps), np.array([np.nan, 1.2, 0.4, np.nan, 3.0, 2.6])
+    assert_law(draws(model.sample(0, y), "mu"), eq.normal_laws(y[~np.isnan(y)])[0])
+    with pytest.raises(nf.FiducialError, match=r"y\[6\] is inf"):
+        model.sample(0, np.r_[y, np.inf])

@@ -49,11 +49,30 @@ def find_aliases(
     most, loose = max(singles, key=lambda single: len(single[0]))
     if len(most) < len(free) or not free:
         _refuse(equation, data, loose)
+    _confirm_far_away(equation, data, pivots, centre, len(free))
     # With the largest rows first and pivoting, components in tiny units keep their digits.
     involved = np.argsort(-np.abs(null).max(axis=1))[: null.any(axis=1).sum()]
     basis = np.zeros_like(null)
     basis[involved] = scipy.linalg.qr(null[involved], mode="economic", pivoting=True)[0]
     return Aliases(free, basis)
+
+
+def _confirm_far_away(
+    equation: Equation, data: Data, pivots: Values, centre: np.ndarray, rank: int
+) -> None:
+    """A plateau looks like aliasing from nearby, but elsewhere its unknowns have an effect."""
+    generator = np.random.default_rng(PROBE_KEY)
+    for size in 10.0 ** np.arange(-12, 7, 3):
+        points = size * generator.normal(size=(NUM_PROBES, len(centre)))
+        points = np.where(equation.constrained, np.arcsinh(points), points)
+        designs = np.asarray(_designs(equation, data, points, pivots))
+        finite = designs[np.isfinite(designs).all(axis=(1, 2))]
+        if len(finite) and len(null_space(finite.reshape(-1, len(centre)))[0]) > rank:
+            raise FiducialError(
+                f"The best fit of site(s) {equation.site_names} that was found lies on a plateau, "
+                f"where some of {equation.unknown_names} have no effect. Give nearer first "
+                "guesses, constrain the unknowns, or add observations that determine them."
+            )
 
 
 def null_space(design: np.ndarray) -> tuple[tuple[int, ...], np.ndarray]:

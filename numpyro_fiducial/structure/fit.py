@@ -20,6 +20,7 @@ from ..equation.inverse import by_row, invert, solved_noise
 from ..equation.noise import draw_pivots, host_law
 
 MAX_STEPS = 300
+NUM_STARTS = 12
 STEP_LENGTHS = np.array([1, 0.5, 0.25, 0.08, 0.02, 2e-3, 1e-4, 2, 4, 16])
 DAMPINGS = np.array([1e-8, 1e-4, 1e-1])
 RANK_TOLERANCE = 3e-13
@@ -42,6 +43,8 @@ class Objective(NamedTuple):
     anchor
         Where the climb began. The volume counts only up to a few e-folds beyond its value
         there, or it would draw the climb along a plateau for ever.
+    movable
+        The coordinates that the climb may change.
     """
 
     noise_centre: Any
@@ -51,6 +54,7 @@ class Objective(NamedTuple):
     volume: Any
     carried: Values
     anchor: Any = None
+    movable: Any = np.True_
 
 
 class Fit(NamedTuple):
@@ -131,15 +135,18 @@ def standardized(
     return jnp.where(data.status == MISSING, 0.0, w), jnp.where(located(data), log_slope, 0.0)
 
 
-def climb(equation: Equation, data: Data, objective: Objective, start: Any) -> Fit:
+def climb(
+    equation: Equation, data: Data, objective: Objective, start: Any, most: int = MAX_STEPS
+) -> Fit:
     """Step uphill until the gain is small next to the fiducial's own spread. Traceable."""
 
-    objective = objective._replace(anchor=start)
+    movable = np.broadcast_to(objective.movable, np.shape(start))
+    objective = objective._replace(anchor=start, movable=movable)
 
     def step(fit: Fit) -> Fit:
         return _step(equation, data, objective, fit.z, fit.steps)
 
-    first = _step(equation, data, objective, start, np.int64(0))
+    first = _step(equation, data, objective, start, np.int64(MAX_STEPS - most))
     return repeat(lambda fit: fit.climbing, step, first)
 
 
@@ -168,6 +175,17 @@ def scattered(generator: np.random.Generator, z: np.ndarray, count: int) -> np.n
     return np.where(generator.random(shape) < max(0.5, 1 / len(z)), replaced, z)
 
 
+def _magnitudes(data: Data) -> np.ndarray:
+    """Values that an unknown is likely to resemble: each argument's middle, spread and rate."""
+    values = [1.0]
+    for leaf in (*data.leaves, data.y):
+        if np.issubdtype(leaf.dtype, np.number) and np.isrealobj(leaf) and leaf.size > 1:
+            sample = np.asarray(leaf, float).ravel()[:: 1 + leaf.size // 1000]
+            if np.isfinite(sample).all() and (spread := sample.std()) > 0:
+                values += [np.median(sample), np.median(sample), spread, 1 / spread, -1 / spread]
+    return np.array(values)
+
+
 def best_of_many(
     equation: Equation, data: Data, objective: Objective, fit: Fit, guess: np.ndarray
 ) -> Fit:
@@ -178,13 +196,25 @@ def best_of_many(
     )
     # A constrained coordinate is already a logarithm.
     starts = np.where(equation.constrained, np.arcsinh(starts), starts)
+    natural = generator.choice(_magnitudes(data), (128, len(guess)))
+    with np.errstate(divide="ignore"):
+        natural = np.where(equation.constrained, np.log(np.abs(natural)).clip(-80, 80), natural)
+    natural = np.where(generator.random(natural.shape) < 0.6, natural, guess)
+    starts = generator.permutation(np.concatenate([starts, natural]))
+    # While the scale is far off, a step that wrecks one unknown can pass for a gain. So each
+    # start first holds some unknowns fixed: one at the user's guess, or those that were scattered.
+    held = np.eye(len(guess), dtype=bool)[~equation.constrained][:6]
+    masks = np.concatenate([~held, generator.random(starts.shape) < 0.6])
+    starts = np.concatenate([np.broadcast_to(guess, held.shape), starts])
     tried = 0
-    for start in starts[generator.permutation(len(starts))]:
-        other = settle(equation, data, objective, start)
+    for start, movable in zip(starts, masks, strict=True):
+        partly = climb(equation, data, objective._replace(movable=movable), start, MAX_STEPS // 10)
+        if partly.value == -np.inf:
+            continue
+        other = settle(equation, data, objective, partly.z)
         if other.found and (not fit.found or other.value > fit.value + 1):
             fit = other
-        tried += bool(other.value > -np.inf)
-        if tried >= 12:
+        if (tried := tried + 1) >= NUM_STARTS * (8 if fit.deficient else 1):
             break
     return fit
 
@@ -236,7 +266,7 @@ def _step(equation: Equation, data: Data, objective: Objective, z: Any, steps: A
     weight *= xp.where(located(data), 1.0, 0.3)
     prior = objective.volume * np.diag(equation.constrained)
     rows = xp.concatenate([dw * weight[:, None], dl, prior])
-    rows = xp.where(xp.isfinite(rows), rows, 0.0)
+    rows = xp.where(xp.isfinite(rows) & objective.movable, rows, 0.0)
     largest = xp.abs(rows).max(axis=0)
     scale = xp.where(largest > 0, largest, 1.0)
     _, singular, axes = xp.linalg.svd(xp.linalg.qr(rows / scale, mode="r"))
@@ -264,7 +294,7 @@ def _step(equation: Equation, data: Data, objective: Objective, z: Any, steps: A
 
     # The noise has shrunk to the rounding error of the data.
     floor = xp.where(data.y == 0, 1e-120, 30 * np.finfo(float).eps * xp.abs(data.y))
-    unbounded = (located(data) & (-log_slope < xp.log(floor))).any()
+    unbounded = (located(data) & (xp.log1p(xp.abs(w)) - log_slope < xp.log(floor))).any()
     unfinished = (gain > 0) & (impossible | (gain > 0.02) | (pull @ pull > 0.25))
     unfinished &= ~(unbounded & (value > 0))
     rms = xp.sqrt(((rows / scale) ** 2).sum(axis=0) / located(data).sum())
