@@ -9,8 +9,9 @@ from ..equation.arrays import namespace
 from ..equation.compiled import repeat
 from ..equation.core import Data, located
 from ..equation.density import IMPOSSIBLE
-from ..structure.fit import PROBE_KEY, Fit, climb, scattered
+from ..structure.fit import PROBE_KEY, Fit, climb
 from ..structure.record import Structure
+from ..structure.starts import scattered
 from .adaptation import responsibilities
 from .mixture import NUM_COMPONENTS, Component, Mixture, bent, choose, single
 

@@ -18,11 +18,12 @@ from ..limits import MAX_DESIGN_ENTRIES, check_limit
 from ..samplers.draws import Status, failure
 from .aliases import find_aliases
 from .counts import classify_counts, is_discrete
-from .fit import Fit, best_of_many, climb, has_heavy_tails, settle, stand_in
+from .fit import Fit, climb, has_heavy_tails, stand_in
 from .latent import classify_latent
 from .locate import locate
 from .probes import Symmetry, find_symmetry
 from .record import Geometry, Structure
+from .starts import best_of_many, settle
 
 # Beyond this many unknowns independent proposals seldom fit, and NUTS is used.
 MAX_CHAIN_UNKNOWNS = 30

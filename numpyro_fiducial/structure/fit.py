@@ -20,7 +20,6 @@ from ..equation.inverse import by_row, invert, solved_noise
 from ..equation.noise import draw_pivots, host_law
 
 MAX_STEPS = 300
-NUM_STARTS = 12
 STEP_LENGTHS = np.array([1, 0.5, 0.25, 0.08, 0.02, 2e-3, 1e-4, 2, 4, 16])
 DAMPINGS = np.array([1e-8, 1e-4, 1e-1])
 RANK_TOLERANCE = 3e-13
@@ -84,15 +83,9 @@ class Fit(NamedTuple):
 
 def stand_in(equation: Equation, data: Data, carried: Values | None = None) -> Objective:
     """The first stage's objective, with the noise's centre and spread taken from draws."""
-    centres, spreads = {}, {}
-    for name in solved_noise(equation):
-        size = int(np.prod(equation.shape(name)))
-        alike = np.prod(host_law(equation, data, name).shape()) == 1
-        count = -(-512 // size) if alike else int(np.clip(2**23 // size, 16, 256))
-        draws = np.asarray(draw_pivots(equation, data, PROBE_KEY, count, [name])[name], float)
-        ordered = np.sort(draws.ravel()[:4096] if alike else draws, axis=0)
-        low, centres[name], high = ordered[(len(ordered) * np.array([0.16, 0.5, 0.84])).astype(int)]
-        spreads[name] = (high - low) / 2
+    scales = {name: _noise_scale(equation, data, name) for name in solved_noise(equation)}
+    centres = {name: scale.centre for name, scale in scales.items()}
+    spreads = {name: scale.spread for name, scale in scales.items()}
     centre, spread = by_row(equation, centres, np), by_row(equation, spreads, np)
     tilt = np.zeros(equation.num_unknowns)
     return Objective(centre, spread, np.False_, tilt, volume_share(equation), carried or {})
@@ -106,13 +99,31 @@ def volume_share(equation: Equation) -> np.float64:
 
 def has_heavy_tails(equation: Equation, data: Data) -> bool:
     """Whether the noise has outliers like those of a Student t law with under 3 degrees."""
-    for name in solved_noise(equation):
-        count = -(-2048 // int(np.prod(equation.shape(name))))
-        draws = np.asarray(draw_pivots(equation, data, PROBE_KEY, count, [name])[name])
-        size = np.sort(np.abs(draws.ravel()[:2048] - np.median(draws.ravel()[:2048])))
-        if size[-8] > 12 * size[1024]:
-            return True
-    return False
+    return any(_noise_scale(equation, data, name).heavy for name in solved_noise(equation))
+
+
+class _NoiseScale(NamedTuple):
+    centre: Any
+    spread: Any
+    heavy: bool
+
+
+def _noise_scale(equation: Equation, data: Data, name: str) -> _NoiseScale:
+    """A pivot's median and robust standard deviation; remembered if no data enter its law."""
+    remembered, key = equation.program.kernels, (_noise_scale, name)
+    if key in remembered:
+        return remembered[key]
+    size = int(np.prod(equation.shape(name)))
+    alike = np.prod(host_law(equation, data, name).shape()) == 1
+    count = -(-4096 // size) if alike else int(np.clip(2**23 // size, 16, 256))
+    draws = np.asarray(draw_pivots(equation, data, PROBE_KEY, count, [name])[name], float)
+    draws = draws.ravel()[:4096] if alike else draws
+    low, centre, high = np.quantile(draws, [0.16, 0.5, 0.84], axis=0)
+    spread = (high - low) / 2
+    scale = _NoiseScale(centre, spread, bool((np.abs(draws - centre) > 8 * spread).mean() > 0.004))
+    if name in equation.shaped_noise or not equation.program.sources("law", name):
+        remembered[key] = scale
+    return scale
 
 
 def standardized(
@@ -148,75 +159,6 @@ def climb(
 
     first = _step(equation, data, objective, start, np.int64(MAX_STEPS - most))
     return repeat(lambda fit: fit.climbing, step, first)
-
-
-def settle(equation: Equation, data: Data, objective: Objective, start: Any) -> Fit:
-    """Climb, and go on while an unknown that has no effect near its bound is gaining one."""
-
-    def effect(fit: Fit) -> float:
-        with np.errstate(all="ignore"):
-            sizes = np.abs(fit.noise_slopes[:, equation.constrained]).max(axis=0)
-            return float(np.log(np.minimum(sizes, 0.05)).sum())
-
-    fit = climb(equation, data, objective, start)
-    while fit.found and effect(fit) < np.log(0.05) * equation.constrained.sum() - 0.5:
-        further = climb(equation, data, objective, fit.z)
-        if not (further.found and effect(further) > effect(fit) + 0.5):
-            break
-        fit = further
-    return fit
-
-
-def scattered(generator: np.random.Generator, z: np.ndarray, count: int) -> np.ndarray:
-    """Other first guesses: some coordinates of z replaced by either sign times a power of ten."""
-    shape = (count, len(z))
-    decades = generator.normal(size=shape) * generator.choice([1.0, 3.0, 7.0], (count, 1))
-    replaced = generator.choice([-1.0, 1.0], shape, p=[0.35, 0.65]) * 10.0**decades
-    return np.where(generator.random(shape) < max(0.5, 1 / len(z)), replaced, z)
-
-
-def _magnitudes(data: Data) -> np.ndarray:
-    """Values that an unknown is likely to resemble: each argument's middle, spread and rate."""
-    values = [1.0]
-    for leaf in (*data.leaves, data.y):
-        if np.issubdtype(leaf.dtype, np.number) and np.isrealobj(leaf) and leaf.size > 1:
-            sample = np.asarray(leaf, float).ravel()[:: 1 + leaf.size // 1000]
-            if np.isfinite(sample).all() and (spread := sample.std()) > 0:
-                values += [np.median(sample), np.median(sample), spread, 1 / spread, -1 / spread]
-    return np.array(values)
-
-
-def best_of_many(
-    equation: Equation, data: Data, objective: Objective, fit: Fit, guess: np.ndarray
-) -> Fit:
-    """`fit`, or a clearly better one that is reached from other first guesses."""
-    generator = np.random.default_rng(PROBE_KEY)
-    starts = np.concatenate(
-        [scattered(generator, z, 96) for z in (guess, fit.z if fit.found else guess)]
-    )
-    # A constrained coordinate is already a logarithm.
-    starts = np.where(equation.constrained, np.arcsinh(starts), starts)
-    natural = generator.choice(_magnitudes(data), (128, len(guess)))
-    with np.errstate(divide="ignore"):
-        natural = np.where(equation.constrained, np.log(np.abs(natural)).clip(-80, 80), natural)
-    natural = np.where(generator.random(natural.shape) < 0.6, natural, guess)
-    starts = generator.permutation(np.concatenate([starts, natural]))
-    # While the scale is far off, a step that wrecks one unknown can pass for a gain. So each
-    # start first holds some unknowns fixed: one at the user's guess, or those that were scattered.
-    held = np.eye(len(guess), dtype=bool)[~equation.constrained][:6]
-    masks = np.concatenate([~held, generator.random(starts.shape) < 0.6])
-    starts = np.concatenate([np.broadcast_to(guess, held.shape), starts])
-    tried = 0
-    for start, movable in zip(starts, masks, strict=True):
-        partly = climb(equation, data, objective._replace(movable=movable), start, MAX_STEPS // 10)
-        if partly.value == -np.inf:
-            continue
-        other = settle(equation, data, objective, partly.z)
-        if other.found and (not fit.found or other.value > fit.value + 1):
-            fit = other
-        if (tried := tried + 1) >= NUM_STARTS * (8 if fit.deficient else 1):
-            break
-    return fit
 
 
 def _volume(equation: Equation, data: Data, objective: Objective, z: Array) -> Array:

@@ -20,8 +20,9 @@ from ..equation.inverse import carried_noise
 from ..equation.noise import draw_pivots
 from ..errors import FiducialError
 from ..samplers.draws import Status, failure
-from .fit import PROBE_KEY, Objective, best_of_many, climb, stand_in, standardized
+from .fit import PROBE_KEY, Objective, climb, stand_in, standardized
 from .record import Geometry, Structure
+from .starts import best_of_many
 
 # With few effects the locations have heavy tails, and are worth standardising with them.
 FEW_EFFECTS = 16
