@@ -17,3 +17,25 @@ plugins:
 markdown_extensions:
   - toc:
       permalink: true
+exclude_docs: "*.py"
+nav:
+  - index.md
+  - quickstart.md
+  - concepts.md
+  - Guide:
+      - writing-models.md
+      - guarantees.md
+      - decisions.md
+      - bayes.md
+      - results.md
+      - plots.md
+      - studies.md
+  - Models:
+      - ready-models.md
+      - applied-models.md
+      - papers.md
+  - Reference:
+      - limits.md
+      - performance.md
+      - api.md
+      - architecture.md

@@ -21,4 +21,5 @@ assert tuple(saved) == tuple(nf.interval(idata, "hundred_year"))
 assert saved.guarantee == "exact"
 print(nf.summary(idata))
 
+nf.plot_density(idata, "hundred_year").figure.savefig("density.png")
 az.plot_trace(idata)
