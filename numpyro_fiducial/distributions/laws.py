@@ -1,7 +1,9 @@
 """The exact fiducial law of a scalar variable, as a record that can be saved with a result."""
 
+import copy
 import json
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
+from numpyro_fiducial.distributions import gamma_shape
 from numpyro_fiducial.distributions.behrens_fisher import BehrensFisher
 from numpyro_fiducial.distributions.correlation import Correlation
 from numpyro_fiducial.distributions.formulas import Family, namespace, on_host
@@ -67,6 +70,7 @@ _FAMILIES = {
     "correlation": Family(*map(on_host, Correlation.family)),
     "behrens_fisher": Family(*map(on_host, BehrensFisher.family)),
     "truncated_pareto": Family(*map(on_host, TruncatedPareto.family)),
+    "gamma_shape": gamma_shape.FAMILY,
     "basu": Family(
         cdf=lambda x, *shape: special.ndtr(_basu_pivot(x, *shape)),
         sf=lambda x, *shape: special.ndtr(-_basu_pivot(x, *shape)),
@@ -108,6 +112,7 @@ class Law:
         ``"inverse_gamma"`` (a); ``"generalized_gamma"`` (a, c), which is Gamma(a) to the power
         1/c; ``"f"`` (df1, df2); ``"beta"`` (a, b); ``"correlation"`` (r, n);
         ``"behrens_fisher"`` (se1, se2, df1, df2); ``"truncated_pareto"`` (index, low, high);
+        ``"gamma_shape"`` (n times the log of arithmetic over geometric mean, n);
         ``"basu"`` (the slope through the origin, the norm of the given coordinate).
     loc, scale
         `scale` may be negative, but not zero.
@@ -163,9 +168,19 @@ class Law:
         """Read what `to_json` wrote."""
         return cls(**json.loads(text))
 
+    @classmethod
+    def _column(cls, laws: Sequence[Self]) -> Self:
+        """Laws of one family, map and sign of scale, as one law whose parameters are columns."""
+        if len(set(laws)) == 1:
+            return laws[0]
+        loc, scale, *shape = np.array([(w.loc, w.scale, *w.shape) for w in laws]).T[..., None]
+        column = copy.copy(laws[0])
+        vars(column).update(loc=loc, scale=scale, shape=tuple(shape))
+        return column
+
     @property
     def _increasing(self) -> bool:
-        return (self.scale > 0) == _MAPS[self.map].increasing
+        return bool(np.all(self.scale > 0)) == _MAPS[self.map].increasing
 
     def _tail(self, x: ArrayLike, lower: bool) -> Any:
         family = _FAMILIES[self.family]
@@ -180,3 +195,16 @@ class Law:
         with np.errstate(divide="ignore", over="ignore"):
             standard = quantile(np.asarray(q, float), *self.shape)
             return np.asarray(_MAPS[self.map].forward(self.loc + self.scale * standard))[()]
+
+
+def evaluate_each(laws: Sequence[Law], method: str, points: ArrayLike) -> np.ndarray:
+    """A method of many laws, with a row of `points` and of results for each."""
+    rows = np.broadcast_to(points, (len(laws), np.shape(points)[-1]))
+    values, alike = np.empty(rows.shape), defaultdict(list)
+    for index, law in enumerate(laws):
+        # This one family takes no arrays as its shape.
+        alone = law.family == "gamma_shape"
+        alike[law if alone else (law.family, law.map, law.scale > 0)].append(index)
+    for indices in alike.values():
+        values[indices] = getattr(Law._column([laws[i] for i in indices]), method)(rows[indices])
+    return values

@@ -25,7 +25,7 @@ from numpyro_fiducial.distributions.logspace import (
 
 # Enough at the mean of a law with shapes of 1e9; a fraction that needs more terms gives NaN.
 MAX_TERMS = 12_000
-_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 
 
 def _differentiated_forwards(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -120,7 +120,7 @@ def _stirling_error(a: Array) -> Array:
     rising = math.prod((low + k) / (low + 8) for k in range(1, 8))
     shift = (low + 0.5) * (jnp.log(low + 8) - jnp.log(low)) - 8 - jnp.log(rising)
     inverse = 1 / jnp.where(small, a + 8, a)
-    return inverse * polynomial(_STIRLING, inverse**2) + jnp.where(small, shift, 0.0)
+    return inverse * polynomial(STIRLING, inverse**2) + jnp.where(small, shift, 0.0)
 
 
 def _log_fraction(
