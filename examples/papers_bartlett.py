@@ -1,6 +1,7 @@
 """Bartlett (1939), section by section, and where he and Fisher disagree."""
 
-import numpy as np
+from itertools import count
+
 from jax.scipy.special import gammainc, ndtr
 from numpyro.distributions.constraints import positive
 from scipy import stats
@@ -34,7 +35,8 @@ study = nf.coverage(
     nf.models.normal(),
     0,
     {"mu": 0.0, "sigma": 0.5},
-    y=np.zeros(3),
+    size=3,
+    num_datasets=1000,
     levels=(0.95,),
     quantities={
         "m + σ": lambda v: v["mu"] + v["sigma"],
@@ -44,13 +46,13 @@ study = nf.coverage(
 print(study["coverage"].to_series().round(3))
 
 print("\nSection 6. Two samples of two: Fisher's limits cover too often, Bartlett's as stated")
-seeds = iter(range(10**6))
+seeds = count()
 
 
-def random_sign(observed, level):
-    x, y = observed["x"], observed["y"]
+def random_sign(data, level):
+    x, y = data["x"], data["y"]
     law = bartlett.random_sign(next(seeds), x.mean() - y.mean(), stats.sem(x), stats.sem(y))
-    return law.ppf((1 - level) / 2), law.isf((1 - level) / 2)
+    return {"delta": (law.ppf((1 - level) / 2), law.isf((1 - level) / 2))}
 
 
 truth = {"mu_x": 0.0, "sigma_x": 1.0, "mu_y": 0.0, "sigma_y": 1.0}
@@ -58,8 +60,8 @@ study = nf.coverage(
     nf.models.behrens_fisher(),
     0,
     truth,
-    x=np.zeros(2),
-    y=np.zeros(2),
+    size=2,
+    num_datasets=1000,
     levels=(0.95,),
     quantities=["delta"],
     rivals={"random sign": random_sign},

@@ -30,4 +30,4 @@ def assert_limits(idata, name, quantiles):
 
 def assert_action(idata, name, loss, expected):
     decision = nf.decide(idata, name, loss=loss)
-    assert np.abs(decision.action - expected) <= Z * decision.mcse + 1e-9 * np.abs(expected)
+    assert np.abs(decision.action - expected) <= Z * decision.action_mcse + 1e-9 * np.abs(expected)

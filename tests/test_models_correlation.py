@@ -72,6 +72,14 @@ def test_other_noise_separates_into_a_sample_and_a_regression():
     assert [guarantee(idata, name) for name in ("rho", "intercept")] == ["exact", "exact"]
 
 
+def test_points_are_simulated_from_either_form():
+    model = nf.models.plane(regress="x_on_y")
+    moments = {"mu_x": 7.0, "mu_y": 1.0, "sigma_x": 5.0, "sigma_y": 2.0, "rho": 0.8}
+    line = {"mu_y": 1.0, "sigma_y": 2.0, "slope": 2.0, "intercept": 5.0, "sigma": 3.0}
+    first, second = (model.simulate(0, params, size=3) for params in (moments, line))
+    np.testing.assert_allclose(first["x"], second["x"])
+
+
 def test_one_point_with_known_scales_is_simple():
     model = nf.models.plane(known={"sigma_x": 2, "sigma_y": 3, "rho": 0.6})
     idata = model.sample(0, x=[1.0], y=[5.0])

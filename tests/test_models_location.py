@@ -39,6 +39,13 @@ def test_a_report_gives_what_its_sample_gives():
         assert tuple(nf.interval(reported, name)) == pytest.approx(tuple(nf.interval(raw, name)))
 
 
+def test_a_report_gives_exact_tolerance_limits():
+    model = nf.models.normal()
+    idata = model.sample(0, mean=3.0, se=0.5, df=8)
+    factor = stats.nct.ppf(0.95, 8, 3 * stats.norm.ppf(0.9))
+    assert model.tolerance_interval(idata, side="upper").high == pytest.approx(3 + 0.5 * factor)
+
+
 def test_normal_functionals_and_future_sample():
     inputs, values = oracle("normal/functionals")
     model, n = nf.models.normal(), inputs["n"]
@@ -171,6 +178,13 @@ def test_estimable_predictions_match_reference(name):
             assert_law(part(value), stats.t(values["df"], part(estimate), scale))
 
 
+def test_complex_coefficients_stay_complex_at_real_rows():
+    model, X = nf.models.linear(sigma=1e-6), np.vander([1.0, 2.0, 4.0], 2)
+    y = model.simulate(0, {"beta": [1j, 2]}, X)["y"]
+    new = model.predict(1, model.sample(0, X, y), [[3.0, 1.0]])
+    np.testing.assert_allclose(draws(new, "y", "posterior_predictive"), 2 + 3j, atol=1e-4)
+
+
 def test_what_is_not_estimable_is_refused():
     inputs, values = oracle("linear/not_estimable")
     model, row = nf.models.linear(), np.array(inputs["x_new"])
@@ -227,7 +241,7 @@ def test_the_best_action_is_pitmans_estimate(noise):
     inputs, values = oracle("location/pitman")
     idata = nf.models.linear(NOISE[noise], sigma=1).sample(0, X=np.ones(5), y=inputs["x"])
     decision = nf.decide(idata, "beta")
-    assert abs(decision.action - values[noise]) <= Z * decision.mcse + 1e-9
+    assert abs(decision.action - values[noise]) <= Z * decision.action_mcse + 1e-9
 
 
 @pytest.mark.parametrize(

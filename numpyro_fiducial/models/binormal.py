@@ -13,7 +13,7 @@ from numpyro_fiducial.distributions.correlation import solve_elfving
 from numpyro_fiducial.distributions.formulas import namespace
 from numpyro_fiducial.distributions.laws import Law, solve_basu
 from numpyro_fiducial.errors import FiducialError
-from numpyro_fiducial.inputs import check_aligned, check_count, clean
+from numpyro_fiducial.inputs import check_count, clean
 from numpyro_fiducial.model import FiducialModel
 from numpyro_fiducial.models import ready
 from numpyro_fiducial.primitives import observe
@@ -63,7 +63,6 @@ def _points_to_r(
         return {"r": r, "n": float(check_count("n", n))}, {}
     if x is None or y is None or r is not None or n is not None:
         raise FiducialError("Pass either the points, as `x` and `y`, or one `r` and its `n`.")
-    check_aligned({"x": x, "y": y})
     x, y = clean("x", x), clean("y", y)
     ready.check_points(x, y, 1)
     return {"r": sample_correlation(np.atleast_1d(x), np.atleast_1d(y)), "n": float(np.size(x))}, {}
@@ -116,7 +115,8 @@ class _Basu(ready.ReadyModel):
 
         def statistics(observed: Mapping[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
             values = given_of(*args, **kwargs)
-            return {"slope": (values * observed[response]).sum() / (values**2).sum()}
+            slope = (values * observed[response]).sum() / (values**2).sum()
+            return {"slope": namespace(slope).where(abs(slope) < 1, slope, np.nan)}
 
         def reduced(*args: Any, **kwargs: Any) -> None:
             rho, z = ready.correlation_unknown(), numpyro.sample("z", dist.Normal(0.0, 1.0))
@@ -124,8 +124,8 @@ class _Basu(ready.ReadyModel):
             observe("slope", rho + error * z)
 
         def solve(noise: Any, observed: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-            slope = jnp.where(jnp.abs(observed["slope"]) < 1, observed["slope"], jnp.nan)
-            return {"rho": solve_basu(-noise["z"], slope, ready.norm(given_of(*args, **kwargs)))}
+            norm = ready.norm(given_of(*args, **kwargs))
+            return {"rho": solve_basu(-noise["z"], observed["slope"], norm)}
 
         super().__init__(basu, reduced=(statistics, reduced), solve=solve)
         self.names = given, response
@@ -216,8 +216,7 @@ class _EqualVariance(ready.ReadyModel):
         n = np.size(x)
         law = Law("f", (n, n), scale=(along / across) ** 2, map="tanh_half_log")
         declared = ready.declare(ready.kind_of(n, 1), {"rho": law}, {"sigma": "approximate"})
-        declared.moments["sigma"] = np.array([-np.inf, n])
-        return declared
+        return declared._replace(moments={**declared.moments, "sigma": np.array([-np.inf, n])})
 
 
 def equal_variance() -> ready.ReadyModel:

@@ -8,8 +8,10 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
+from numpyro_fiducial.calls import Call
 from numpyro_fiducial.distributions.laws import Law
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.limits import MAX_OBSERVATIONS
 from numpyro_fiducial.models import ready
 from numpyro_fiducial.primitives import observe
 from numpyro_fiducial.problem import Declared
@@ -147,6 +149,15 @@ class _Normal(ready.ReadyModel):
             return solve_report(noise, observed, df_of(*args, **kwargs))
 
         super().__init__(_normal, reduced=(statistics, reduced), solve=solve)
+
+    def _population_call(self, idata: Any) -> Call:
+        """For a report, any sample that gives it: they all have the same fiducial."""
+        call = super()._population_call(idata)
+        mean, se, df = map(call.kwargs.get, Report._fields)
+        if df is None or df % 1 or df >= MAX_OBSERVATIONS:
+            return call
+        pattern = np.arange(df + 1) - df / 2
+        return Call((), {"y": mean + pattern * (se / Report.of(pattern).se)}, call.coords)
 
     def _declare(self, y: Any = None, **options: Any) -> Declared:
         if ready.is_censored(options):

@@ -12,7 +12,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from numpyro_fiducial.distributions.formulas import check_between
+from numpyro_fiducial.distributions.formulas import check_between, namespace
 from numpyro_fiducial.distributions.laws import Law
 from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.models import ready
@@ -23,6 +23,15 @@ from numpyro_fiducial.problem import Declared
 
 MOMENT_FORM = ("mu_x", "mu_y", "sigma_x", "sigma_y", "rho")
 REGRESSION_FORM = ("mu_x", "sigma_x", "slope", "intercept", "sigma")
+# The components of the other form from which each is computed.
+_SOURCES = {
+    "slope": ("rho", "sigma_x", "sigma_y"),
+    "intercept": MOMENT_FORM,
+    "sigma": ("rho", "sigma_y"),
+    "mu_y": ("intercept", "slope", "mu_x"),
+    "sigma_y": ("slope", "sigma_x", "sigma"),
+    "rho": ("slope", "sigma_x", "sigma"),
+}
 
 
 def _complete(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,8 +47,13 @@ def _complete(values: Mapping[str, Any]) -> dict[str, Any]:
             "sigma": sigma,
         }
     mu_y = values["intercept"] + values["slope"] * mu_x
-    sigma_y = jnp.hypot(values["slope"] * sigma_x, values["sigma"])
+    sigma_y = namespace(sum(values.values())).hypot(values["slope"] * sigma_x, values["sigma"])
     return {**values, "mu_y": mu_y, "sigma_y": sigma_y, "rho": values["slope"] * sigma_x / sigma_y}
+
+
+def _checked(name: str, value: Any) -> float:
+    limits = {"rho": (-1, 1), "sigma": (0,)}.get(name.partition("_")[0], ())
+    return check_between(name, value, *limits)
 
 
 def _unknown(name: str) -> Any:
@@ -77,7 +91,7 @@ class _Plane(ready.ReadyModel):
 
         def plane(x: Any = None, y: Any = None, *, size: int | None = None) -> None:
             points, theta = {"x": x, "y": y}, self._components()
-            first, second = order
+            first, second = order[0], order[1]
             with ready.rows(points, size):
                 u, v = self._draw_noise()
                 observe(first, theta["mu_x"] + theta["sigma_x"] * u, obs=points[first])
@@ -91,6 +105,16 @@ class _Plane(ready.ReadyModel):
             super().__init__(plane, reduced=(statistics, self._reduced), solve=self._solve_reduced)
         else:
             super().__init__(plane)
+
+    def simulate(
+        self, rng_key: Any, params: Mapping[str, Any], /, *args: Any, **kwargs: Any
+    ) -> dict[str, np.ndarray]:
+        """One set of points. With nothing known, `params` may be in either form."""
+        regression = set(map(self._named, REGRESSION_FORM))
+        if not self.known and isinstance(params, Mapping) and params.keys() == regression:
+            theta = _complete({self._named(n): _checked(n, value) for n, value in params.items()})
+            params = {self._named(name): theta[name] for name in MOMENT_FORM}
+        return super().simulate(rng_key, params, *args, **kwargs)
 
     def _named(self, name: str) -> str:
         """Translate between the names for y on x and the user's, in either direction."""
@@ -157,21 +181,8 @@ class _Plane(ready.ReadyModel):
         }
         mu_y, sigma_y = self._named("mu_y"), self._named("sigma_y")
         declared = ready.declare("conditional", laws, {mu_y: "approximate", sigma_y: "approximate"})
-        declared.moments.update(
-            {mu_y: np.array([-1.0, n - 2]), sigma_y: np.array([-np.inf, n - 2])}
-        )
-        return declared
-
-
-# The components of the other form from which each is computed.
-_SOURCES = {
-    "slope": ("rho", "sigma_x", "sigma_y"),
-    "intercept": MOMENT_FORM,
-    "sigma": ("rho", "sigma_y"),
-    "mu_y": ("intercept", "slope", "mu_x"),
-    "sigma_y": ("slope", "sigma_x", "sigma"),
-    "rho": ("slope", "sigma_x", "sigma"),
-}
+        moments = {mu_y: np.array([-1.0, n - 2]), sigma_y: np.array([-np.inf, n - 2])}
+        return declared._replace(moments={**declared.moments, **moments})
 
 
 def plane(
@@ -201,9 +212,5 @@ def plane(
     else:
         pair = noise if isinstance(noise, tuple | list) and len(noise) == 2 else (noise, noise)
         laws = [ready.noise_law(law) for law in pair]
-    limits = {"rho": (-1, 1), "sigma": (0,)}
-    values = {
-        name: check_between(name, value, *limits.get(name.partition("_")[0], ()))
-        for name, value in (known or {}).items()
-    }
+    values = {name: _checked(name, value) for name, value in (known or {}).items()}
     return _Plane(laws, "xy" if regress == "y_on_x" else "yx", values)

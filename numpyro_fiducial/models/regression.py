@@ -13,7 +13,7 @@ from numpyro_fiducial import results
 from numpyro_fiducial.distributions.formulas import check_between, namespace
 from numpyro_fiducial.distributions.laws import Law
 from numpyro_fiducial.errors import FiducialError
-from numpyro_fiducial.inputs import check_aligned, clean
+from numpyro_fiducial.inputs import clean
 from numpyro_fiducial.models import ready
 from numpyro_fiducial.primitives import observe
 from numpyro_fiducial.problem import Declared
@@ -49,7 +49,6 @@ def aligned(X: Any, idata: Any) -> Any:
 
 
 def _prepare(X: Any, y: Any = None, **censoring: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    check_aligned({"X": X, "y": y, **censoring})
     X, coords = design_matrix(X)
     y = clean("y", y)
     if np.shape(y) == (len(X), 1):  # as a formula's left-hand side is
@@ -58,11 +57,13 @@ def _prepare(X: Any, y: Any = None, **censoring: Any) -> tuple[dict[str, Any], d
         raise FiducialError(
             f"`X` has {len(X)} rows but `y` has shape {np.shape(y)}. Give one value for each row."
         )
-    if y is not None and np.iscomplexobj(y):
-        X = X.astype(complex)
-    elif y is not None:
-        y = y.astype(X.dtype)
-    return {"X": X, "y": y, **censoring}, coords
+    X = _typed_for(y, X)
+    return {"X": X, "y": None if y is None else y.astype(X.dtype), **censoring}, coords
+
+
+def _typed_for(values: Any, X: Any) -> Any:
+    """`X` as complex if `values` are: its type is what tells the model that `beta` is."""
+    return X + 0j if np.iscomplexobj(values) else X
 
 
 def _white(name: str, law: dist.Distribution, X: Any) -> Any:
@@ -134,12 +135,20 @@ class _Linear(ready.ReadyModel):
         short: Any = {"reduced": (statistics, reduced), "solve": solve} if self.gaussian else {}
         super().__init__(linear, prepare=_prepare, dims={"beta": [COEFFICIENT]}, **short)
 
-    def predict(self, rng_key: Any, idata: Any, X: Any) -> Any:  # type: ignore[override]
+    def simulate(  # type: ignore[override]
+        self, rng_key: Any, params: Mapping[str, Any], /, X: Any, *args: Any, **kwargs: Any
+    ) -> dict[str, np.ndarray]:
+        """One data set at the rows of `X`, which is complex if `X` or `beta` is."""
+        if isinstance(params, Mapping):
+            X = _typed_for(params.get("beta"), design_matrix(X)[0])
+        return super().simulate(rng_key, params, X, *args, **kwargs)
+
+    def predict(  # type: ignore[override]
+        self, rng_key: Any, idata: Any, /, X: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         """New observations at the rows of `X`, whose columns are matched to the fit's by name."""
-        X = aligned(X, idata)
-        if np.iscomplexobj(results.read(idata, "posterior").get("beta")):
-            X = X.astype(complex)
-        return super().predict(rng_key, idata, X)
+        X = _typed_for(results.read(idata, "posterior").get("beta"), aligned(X, idata))
+        return super().predict(rng_key, idata, X, *args, **kwargs)
 
     def _declare(self, X: Any, y: Any = None, **censoring: Any) -> Declared:
         if y is None or ready.is_censored(censoring) or not self.gaussian:

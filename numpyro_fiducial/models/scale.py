@@ -73,7 +73,8 @@ class _GammaScale(ready.ReadyModel):
 class _ScaledUniform(ready.ReadyModel):
     def __init__(self, k: float) -> None:
         def statistics(observed: Mapping[str, Any], *_: Any, **__: Any) -> dict[str, Any]:
-            return {"largest": namespace(observed["y"]).asarray(observed["y"].max(), float)}
+            y = observed["y"]
+            return {"largest": namespace(y).where(self._ends(y)[1] > 0, y.max(), np.nan)}
 
         def inverse_noise(y: Any, quantile: Any) -> Any:
             """1 / U1, given the maximal invariant min(y) / max(y)."""
