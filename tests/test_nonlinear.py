@@ -1,10 +1,11 @@
-"""Saturating curves, whose likelihood levels off as two positive unknowns grow together."""
+"""Saturating curves, whose likelihoods have plateaus, fitted from the default guesses."""
 
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
 from scipy.integrate import cumulative_trapezoid
+from scipy.optimize import curve_fit
 
 import numpyro_fiducial as nf
 from tests.equations import positive
@@ -44,3 +45,19 @@ def half_quantiles(rate, levels):
 def test_michaelis_menten_from_default_guesses(shape):
     result = nf.FiducialModel(michaelis_menten).sample(0, DOSE, RATES[shape], num_samples=2500)
     assert_quantiles(draws(result, "half"), half_quantiles(RATES[shape], [0.025, 0.5, 0.975]))
+
+
+def test_dose_response_in_molar_units():
+    def curve(dose, floor, span, ec50, hill):
+        return floor + span / (1 + (ec50 / dose) ** hill)
+
+    def assay(dose, y):
+        mean = curve(dose, numpyro.param("floor", 0.0), *map(positive, ["span", "ec50", "hill"]))
+        numpyro.sample("y", dist.Normal(mean, positive("sigma")), obs=y)
+
+    dose, truth = np.repeat(np.logspace(-9, -4.5, 10), 2), (5, 90, 2e-7, 1.2)
+    y = np.random.default_rng(2).normal(curve(dose, *truth), 4)
+    estimate, covariance = curve_fit(curve, dose, y, truth)
+    ec50 = draws(nf.FiducialModel(assay).sample(0, dose, y), "ec50")
+    # Least squares agrees to first order only.
+    assert abs(np.median(ec50) - estimate[2]) < np.sqrt(covariance[2, 2]) / 2

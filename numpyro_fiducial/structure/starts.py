@@ -46,6 +46,14 @@ def _magnitudes(data: Data) -> np.ndarray:
     return np.array(values)
 
 
+def _on_plateau(equation: Equation, objective: Objective, fit: Fit) -> bool:
+    """Whether some unknown has no effect, so that a far better fit may lie elsewhere."""
+    # The volume term alone gives a constrained coordinate a width of 1 / volume. The scale of
+    # carried noise often has no more than that at the best fit.
+    idle = np.linalg.norm(fit.spread, axis=1) * objective.volume > 0.9
+    return bool(fit.deficient or (not objective.carried and idle[equation.constrained].any()))
+
+
 def best_of_many(
     equation: Equation, data: Data, objective: Objective, fit: Fit, guess: np.ndarray
 ) -> Fit:
@@ -74,6 +82,6 @@ def best_of_many(
         other = settle(equation, data, objective, partly.z)
         if other.found and (not fit.found or other.value > fit.value + 1):
             fit = other
-        if (tried := tried + 1) >= NUM_STARTS * (8 if fit.deficient else 1):
+        if (tried := tried + 1) >= NUM_STARTS * (8 if _on_plateau(equation, objective, fit) else 1):
             break
     return fit
