@@ -46,20 +46,20 @@ class Analyst:
         equation, leaves = self._traced[form]
         return Bound(case, form, equation, _data(equation, _refilled(leaves, call)))
 
-    def problem(self, bound: Bound, *, full: bool = False) -> Problem:
+    def problem(self, bound: Bound) -> Problem:
         """What `.sample` would draw from, though its sampler has yet to climb the likelihood."""
         model, call, data = bound.case.model, bound.case.call, bound.data
         if not np.isfinite(data.y).all() or (data.status is not None and INVALID in data.status):
             bind(model.fn, call.args, call.kwargs)  # which names the faulty value
         declared = model._declare(*call.args, **call.kwargs)
         values = None
-        if model.reduced is not None and data.status is None and not full:
+        if model.reduced is not None and data.status is None:
             values = model.reduced[0](bound.equation.unflatten(data.y), *call.args, **call.kwargs)
-        form = bound.form, data.status is None, values is None
+        form = bound.form, data.status is None, values and str(jax.tree.map(np.shape, values))
         like = self._analysed.get(form)
         if like is None or not _carries_over(like, bound):
-            problem = model._problem(call, full=full)
-            if _is_typical(problem):
+            problem = model._problem(call)
+            if problem.call is call and _is_typical(problem):
                 self._analysed.setdefault(form, problem)
             return replace(problem, structure=replace(problem.structure, fit=None))
         sampled = data

@@ -7,10 +7,11 @@ import numpy as np
 
 from ..decisions.intervals import Quantiles, one_sided_pvalues, tail_probability
 from ..decisions.montecarlo import Sorted
-from ..decisions.variables import Element
+from ..distributions.laws import evaluate_each
 from ..errors import FiducialError
 from ..inputs import check_probability
-from ..model import FiducialModel, in_float64
+from ..model import FiducialModel
+from ..settings import in_float64
 from .experiment import Experiment, Trial, named_methods, with_first_fit
 from .quantities import Quantities
 from .rivals import Limits, resolve
@@ -113,36 +114,41 @@ def _fiducial(
     truths: np.ndarray,
     tails: np.ndarray,
 ) -> list[Limits]:
-    members = [experiment.groups(trial) for trial in chunk if trial.done]
-    rows = iter(wanted.elements(members) if members else ())
-    found = []
-    for trial, truth in zip(chunk, truths, strict=True):
-        if trial.done:
-            elements = next(rows)
-            ends = [_limits(element, tails) for element in elements]
-            greater, less = np.transpose(list(map(one_sided_pvalues, elements, truth)))
-            found.append(Limits(np.array(ends), (greater + 1 - less) / 2))
-        else:
-            found.append(Limits.failed(len(truth), tails, trial.failure))
+    found = [Limits.failed(truths.shape[1], tails, trial.failure) for trial in chunk]
+    if fitted := [index for index, trial in enumerate(chunk) if trial.done]:
+        elements = wanted.elements([experiment.groups(chunk[index]) for index in fitted])
+        ends, cdf = _read(elements.ravel(), truths[fitted].ravel(), tails)
+        ends, cdf = ends.reshape(*elements.shape, -1, 2), cdf.reshape(elements.shape)
+        for row, index in enumerate(fitted):
+            found[index] = Limits(ends[row], cdf[row])
     return found
 
 
-def _limits(element: Element, tails: np.ndarray) -> np.ndarray:
-    """The limits of `Quantiles`, by tail and end, without the cost of their errors."""
-    if element.laws is not None:
-        ends = [element.laws[0].ppf(tails), element.laws[1].isf(tails)]
-    else:
-        low = high = Sorted(element.draws, element.label)
-        if low.order.size * min(tails.min(), 1 - tails.max()) < 5:
-            for tail in tails:
-                Quantiles(element).limit(tail, 0)  # which refuses a tail that is too far out
-        if element.bounds is not None:
-            low, high = (Sorted(element.bounds[..., end], element.label) for end in (0, 1))
-        ends = [[low.quantile(tail) for tail in tails], [high.quantile(1 - tail) for tail in tails]]
-    if element.edges is None:
-        return np.transpose(ends)
-    boundary, pvalue = element.edges.T
-    return np.where((tails[:, None] < pvalue) & ~np.isnan(boundary), boundary, np.transpose(ends))
+def _read(elements: np.ndarray, truths: np.ndarray, tails: np.ndarray) -> tuple[Any, Any]:
+    """The limits of `interval` by element, tail and end, without the cost of their errors; and
+    the CDF at the truth, which is halfway between the ends of a set or of an atom.
+    """
+    ends, pvalues = np.empty((len(elements), len(tails), 2)), np.empty((len(elements), 2))
+    known = np.array([element.laws is not None for element in elements])
+    for end, (quantile, tail) in enumerate([("ppf", "cdf"), ("isf", "sf")]):
+        laws = [element.laws[end] for element in elements[known]]
+        ends[known, :, end] = evaluate_each(laws, quantile, tails)
+        pvalues[known, end] = evaluate_each(laws, tail, truths[known, None])[:, 0]
+    if not known.all():
+        for tail in tails:
+            Quantiles(elements[~known][0]).limit(tail, 0)  # which refuses a tail too far out
+    for index, element in enumerate(elements):
+        if not known[index]:
+            low = high = Sorted(element.draws, element.label)
+            if element.bounds is not None:
+                low, high = (Sorted(element.bounds[..., end], element.label) for end in (0, 1))
+            ends[index] = [(low.quantile(tail), high.quantile(1 - tail)) for tail in tails]
+            pvalues[index] = one_sided_pvalues(element, truths[index])
+        if element.edges is not None:
+            boundary, pvalue = element.edges.T
+            stands_in = (tails[:, None] < pvalue) & ~np.isnan(boundary)
+            ends[index] = np.where(stands_in, boundary, ends[index])
+    return ends, (pvalues[:, 0] + 1 - pvalues[:, 1]) / 2
 
 
 def _report(

@@ -16,7 +16,7 @@ from ..equation.dataset import is_leaky, reads_observed
 from ..equation.program import Leaves, Program, trace_program
 from ..errors import FiducialError
 from ..inputs import clean
-from ..many import SITE_ARGUMENT, keys_for, under_handler
+from ..many.batch import SITE_ARGUMENT, keys_for, under_handler
 from ..model import FiducialModel
 from ..simulation import check_params, forward_equation, sample_noise, site_names
 

@@ -12,7 +12,7 @@ from ..edges import edges
 from ..errors import FiducialError
 from ..inputs import as_key, check_count
 from ..limits import MAX_RESULT_VALUES, check_limit
-from ..many import Groups, draw_all, keys_for, progress, result_of
+from ..many.batch import Groups, draw_all, keys_for, progress, result_of
 from ..model import FiducialModel
 from ..problem import Problem
 from ..samplers import sets

@@ -8,11 +8,11 @@ import numpy as np
 from scipy import special
 
 from .. import results
-from ..decisions.variables import Draws, Element, Var
+from ..decisions.variables import Draws, Var
 from ..decisions.vectorize import Batch, Vectorized
 from ..derived import Feature, derive
 from ..errors import FiducialError
-from ..many import DATASET, Groups, stack
+from ..many.batch import DATASET, Groups, stack
 from ..population import Population
 from .experiment import Trial
 
@@ -86,18 +86,17 @@ class Quantities:
             raise FiducialError(f"`{label}` is NaN at the truth. Define it there.")
         return values
 
-    def elements(self, members: Sequence[Groups]) -> list[list[Element]]:
-        """For each data set's groups, the quantities as `nf.interval` reads them."""
+    def elements(self, members: Sequence[Groups]) -> np.ndarray:
+        """The `Element`s that `nf.interval` would read, by data set and quantity."""
         groups = stack(members, ("posterior", "bounds"))
         draws = Draws(results.build(groups, dims={name: [DATASET] for name in groups["posterior"]}))
-        rows: list[list[Element]] = [[] for _ in members]
+        columns = []
         for name, (var, shape, kept) in self._parts.items():
             variable = draws.variable(var, name)
             _check_shape(name, variable.shape[1:], shape)
             found = np.fromiter(variable.elements(), object).reshape(len(members), -1)
-            for row, own in zip(rows, found[:, kept], strict=True):
-                row.extend(own)
-        return rows
+            columns.append(found[:, kept])
+        return np.concatenate(columns, axis=1)
 
     def spread(self, given: Mapping[str, Any]) -> np.ndarray:
         """A rival's pairs `(low, high)`, by name or label, as (quantity, 2); NaN where absent."""

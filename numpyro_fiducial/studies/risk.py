@@ -1,6 +1,5 @@
 """The mean loss of decision rules over repeated data sets."""
 
-import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,9 +9,11 @@ import numpy as np
 
 from .. import losses, results
 from ..decisions.actions import decide
+from ..decisions.objective import required_arguments
 from ..errors import FiducialError
 from ..inputs import clean
-from ..model import FiducialModel, in_float64
+from ..model import FiducialModel
+from ..settings import in_float64
 from . import likelihood
 from .experiment import DATA_ERRORS, Experiment, Trial, named_methods, with_first_fit
 from .rivals import NO_MAXIMUM, STEP, FullModel
@@ -108,7 +109,7 @@ class _Judge:
         listed: Mapping[Any, Any],
     ) -> None:
         self.var, self.loss, self.listed = var, loss, listed
-        self.wants_variables = takes_variables(loss)
+        self.wants_variables = required_arguments(loss) == 3
         self.value(first.truth)
         if first.problem and first.problem.structure.aliases is not None:
             decide(experiment.result(first), var, "absolute")  # which refuses the unidentified
@@ -152,11 +153,6 @@ class _Judge:
                 f"value {value!r:.60}. Define the loss there, or keep the action in its range."
             )
         return total
-
-
-def takes_variables(loss: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(loss).parameters.values()
-    return sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters) > 2
 
 
 def _fiducial(experiment: Experiment, var: Any, loss: Any, actions: Any = None) -> Rule:

@@ -13,7 +13,8 @@ from ..equation.core import Data, Equation
 from ..equation.density import Jacobian
 from ..equation.inverse import carried_noise
 from ..errors import FiducialError
-from ..many import draw_all
+from ..many.batch import draw_all
+from ..model import FiducialModel
 from ..problem import Problem
 from ..samplers.devices import map_structures
 from . import likelihood
@@ -41,11 +42,11 @@ class Limits(NamedTuple):
 
 
 class FullModel:
-    """The model without its reduced form, whose likelihood the built-in rivals need."""
+    """The model without its short routes, whose likelihood the built-in rivals need."""
 
     def __init__(self, name: str, first: Trial) -> None:
         self._analyst = Analyst()
-        structure = self._analyst.problem(first.bound, full=True).structure
+        structure = self._problem(first).structure
         equation = structure.equation
         if structure.route == "sets" or carried_noise(equation) or equation.relaxed:
             raise FiducialError(
@@ -53,12 +54,17 @@ class FullModel:
                 "observation, and a maximum off the boundary. Pass your own function instead."
             )
 
+    def _problem(self, trial: Trial) -> Problem:
+        case = trial.bound.case
+        plain = case._replace(model=FiducialModel(case.model.fn))
+        return self._analyst.problem(trial.bound._replace(case=plain))
+
     def problems(self, chunk: Sequence[Trial]) -> list[Problem | str]:
         """Each trial's problem, or why it has none."""
         found: list[Problem | str] = []
         for trial in chunk:
             try:
-                found.append(self._analyst.problem(trial.bound, full=True))
+                found.append(self._problem(trial))
             except FiducialError as error:
                 found.append(str(error))
         return found

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from . import posterior, results
-from .equation.inverse import carried_noise
-from .errors import FiducialError
-from .problem import Declared, Problem
-from .samplers.devices import map_structures
-from .samplers.draws import Status, failure
-from .samplers.run import Completed, complete, run
-from .structure.record import Structure
+from .. import posterior, results
+from ..errors import FiducialError
+from ..problem import Declared, Problem
+from ..samplers.devices import map_structures
+from ..samplers.draws import Status, failure
+from ..samplers.run import Completed, complete, run
+from ..structure.record import Structure
 
 DATASET = "dataset"
 SITE_ARGUMENT = "site_values"
@@ -64,7 +63,7 @@ def draw_all(
     keep_noise: bool = False,
 ) -> list[Completed | FiducialError]:
     """Each problem's draws, or the reason that it has none."""
-    tasks = [(p.structure, p.solve, key) for p, key in zip(problems, keys, strict=True)]
+    tasks = [(p.structure, p.solve, p.trusted, key) for p, key in zip(problems, keys, strict=True)]
     options: Any = {"num_chains": num_chains, "num_samples": num_samples, "keep_noise": keep_noise}
     outcomes = []
     for problem, key, done in zip(
@@ -79,12 +78,18 @@ def draw_all(
 
 
 def draw_one(
-    structure: Structure, solve: Any, key: Any, num_chains: int, num_samples: int, keep_noise: bool
+    structure: Structure,
+    solve: Any,
+    trusted: bool,
+    key: Any,
+    num_chains: int,
+    num_samples: int,
+    keep_noise: bool,
 ) -> Completed:
     """One data set's draws, in a trace."""
     # Unless it is given the structure's own data, a sampler climbs the likelihood afresh.
     data = structure.data if structure.fit is not None else structure.data._replace()
-    draws = run(structure, data, key, num_chains, num_samples, solve)
+    draws = run(structure, data, key, num_chains, num_samples, solve, verify=not trusted)
     return complete(structure, data, key, draws, keep_noise=keep_noise)
 
 
@@ -110,7 +115,7 @@ def result_of(
 def stack(members: Sequence[Mapping[str, Mapping[str, Any]]], drawn: Sequence[str]) -> Groups:
     """The groups of several results, with an axis of data sets after any chain and draw.
 
-    Where a data set lacks a value, it is NaN, or False, or empty text.
+    Where a data set lacks a value, it is NaN, or empty text, or a flag that is not set.
     """
     stacked: Groups = {}
     names = dict.fromkeys((group, name) for m in members for group in m for name in m[group])
@@ -127,7 +132,8 @@ def stack(members: Sequence[Mapping[str, Mapping[str, Any]]], drawn: Sequence[st
                 "result cannot hold. Give it the same number of axes in all of them."
             )
         dtype = np.result_type(*{part.dtype for part in parts.values()})
-        if dtype.kind in "iu" and (len(shapes) > 1 or len(parts) < len(members)):
+        gaps = len(shapes) > 1 or len(parts) < len(members)
+        if gaps and dtype.kind in "biu" and group != "sample_stats":
             dtype = np.dtype(float)
         blank = {"f": np.nan, "c": np.nan, "U": "", "O": ""}.get(dtype.kind, 0)
         array = np.full((len(members), *map(max, zip(*shapes, strict=True))), blank, dtype)
