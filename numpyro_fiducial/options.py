@@ -49,7 +49,7 @@ class Bound:
     def __call__(self, *inputs: Any) -> Any:
         graph = self.code.graph
         known = dict(zip(graph.inputs, [*self.leaves, *jax.tree.leaves(inputs)], strict=True))
-        return jax.tree.unflatten(self.code.outputs, graph.evaluate(graph.outputs, known))
+        return self.code.outputs.unflatten(graph.evaluate(graph.outputs, known))
 
 
 def bind_function(option: str, function: Callable[..., Any], call: Call, *inputs: Any) -> Bound:
@@ -58,7 +58,9 @@ def bind_function(option: str, function: Callable[..., Any], call: Call, *inputs
     arrays = {i: leaf for i, leaf in enumerate(flat) if isinstance(leaf, np.ndarray | jax.Array)}
 
     def run(arrays: dict[int, Any], inputs: tuple[Any, ...]) -> Any:
-        args, kwargs = tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(flat))
+        args, kwargs = jax.tree.unflatten(
+            tree, [arrays.get(i, leaf) for i, leaf in enumerate(flat)]
+        )
         return function(*inputs, *args, **kwargs)
 
     structs = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), arrays)
@@ -205,7 +207,7 @@ def _spread(values: Any) -> np.ndarray:
 
 
 @kernel
-def _slopes(equation: Equation, summary: Bound, y: Array) -> Array:
+def _slopes(equation: Equation, summary: Bound, y: Array) -> Any:
     return jax.vmap(jax.jacfwd(lambda point: summary(equation.unflatten(point))))(y)
 
 

@@ -211,7 +211,7 @@ def _sample_with_extremes(params: Values, solved: Any) -> Any:
 @kernel
 def _inspect(equation: Equation, data: Data, params: Values, pivots: Values) -> tuple[Array, Array]:
     """The draws in z, and whether a row's noise has shrunk to the rounding error of the data."""
-    effect, size = jax.vmap(lambda *draw: residual(equation, data, *draw, data.y))(
+    effect, size = jax.vmap(lambda draw, u: residual(equation, data, draw, u, data.y))(
         params, _of_neighbours(pivots)
     )
     lost = jnp.abs(effect) <= 16 * jnp.finfo(float).eps * size + 1e-290
