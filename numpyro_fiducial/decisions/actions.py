@@ -13,7 +13,7 @@ from numpyro_fiducial.decisions.closed_forms import Choice, best_in_closed_form,
 from numpyro_fiducial.decisions.display import Printable, digits
 from numpyro_fiducial.decisions.montecarlo import mcse_of_mean, mean_and_mcse
 from numpyro_fiducial.decisions.objective import Objective
-from numpyro_fiducial.decisions.search import minimize_risk, nan_loss
+from numpyro_fiducial.decisions.search import minimize_risk, nan_loss, no_action
 from numpyro_fiducial.decisions.tails import has_moment, mean_is_estimable
 from numpyro_fiducial.decisions.variables import Draws, Var
 from numpyro_fiducial.errors import FiducialError
@@ -135,6 +135,11 @@ def decide(
     )
 
 
+def _is_finite(losses: np.ndarray, diverges: bool | None) -> bool:
+    """Whether a risk is finite: by the variable's law where that tells, and else by the draws."""
+    return has_moment(losses, 1, np.nan if diverges is None else 0.0 if diverges else np.inf)
+
+
 def _risk(values: np.ndarray, finite: bool) -> tuple[float, float]:
     if finite:
         mean, mcse = mean_and_mcse(values)
@@ -197,7 +202,10 @@ def _numerical(objective: Objective, start: Any, name: str) -> Decision:
     objective.require_identified(action[()])
     values = objective(action[()]) if elementwise else total(action)
     parts = np.moveaxis(values.reshape(*values.shape[:2], -1), -1, 0)
-    risk, mcse = np.transpose([_risk(part, has_moment(part, 1)) for part in parts])
+    diverges = objective.diverges(action[()])
+    if diverges and objective.diverges(action[()], (action + np.nan_to_num(error))[()]):
+        raise no_action(objective.label, "its tails are so heavy that the mean loss is infinite")
+    risk, mcse = np.transpose([_risk(part, _is_finite(part, diverges)) for part in parts])
     variable = objective.variable
     if variable is not None and variable.shape == shape:
         labels = variable.labels()

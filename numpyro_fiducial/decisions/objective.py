@@ -22,7 +22,7 @@ class Objective:
         self.draws, self.loss = draws, loss
         self.variable: Variable | None = None
         self._reads_draw = required_arguments(loss) == 3
-        pick = Vectorized((lambda draw: draw[self.label]) if isinstance(var, str) else var)
+        pick = Vectorized(var)
         if not callable(var) or isinstance(value := draws.apply(pick, draws.values), np.ndarray):
             self.variable = draws.variable(var)
             self.variable.require_identified()
@@ -33,7 +33,11 @@ class Objective:
         self._inputs = self._flat(value, draws.values)
         self._moved = None
         if draws.alternatives:
-            self._moved = self._flat(draws.apply(pick, draws.alternatives), draws.alternatives)
+            if self.variable is None:
+                moved = draws.apply(pick, draws.alternatives)
+            else:  # identified, so it stays where it is
+                moved = value[:1, : draws.alternatives[draws.names[0]].shape[1]]
+            self._moved = self._flat(moved, draws.alternatives)
         self._function = Vectorized(self._call)
 
     def _flat(self, value: Any, variables: dict[str, np.ndarray]) -> tuple[Any, ...]:
@@ -55,6 +59,32 @@ class Objective:
         losses = self._evaluate(function, self._inputs, self.draws.lead)
         self._check(function, losses)
         return losses
+
+    def diverges(self, action: Any, other: Any = None) -> bool | None:
+        """Whether the loss, less that of an `other` action, has no mean under the variable's law.
+
+        The law reaches far beyond the draws. None if it is unknown, or does not decide the loss.
+        """
+        if self.variable is None or self.variable.shape or self._reads_draw:
+            return None
+        law = next(self.variable.elements()).law
+        if law is None:
+            return None
+        tails = np.array([1e-5, 1e-10])
+        far = (np.r_[law.ppf(tails), law.isf(tails)],)
+
+        def size(inputs: Any) -> np.ndarray:
+            losses = self._function(inputs, action)
+            losses = losses if other is None else losses - 1.0 * self._function(inputs, other)
+            return np.abs(1.0 * losses).reshape(len(losses), -1).sum(axis=1)
+
+        with np.errstate(invalid="ignore"):
+            nearer, farther = (size(far).reshape(2, 2) * tails).T
+        if np.isnan(nearer).any():
+            return None
+        # A mean exists if what the tail adds to it dies away. An overflow counts as growth.
+        negligible = 1e-3 * size(self._inputs).mean() or np.inf
+        return not np.all((farther <= nearer / 2) | (farther < negligible))
 
     def require_identified(self, action: Any) -> None:
         """Refuse a loss that reads something which the data do not determine."""

@@ -32,7 +32,7 @@ def minimize_risk(losses: Losses, starts: np.ndarray, label: str) -> tuple[np.nd
             values = losses(starts[len(starts) // 2])
             if np.isnan(values).any():
                 raise nan_loss(label, values, starts[len(starts) // 2].squeeze())
-            raise _no_action(label, "the mean loss is infinite at every action tried")
+            raise no_action(label, "the mean loss is infinite at every action tried")
         for axis in range(action.size):
             action[axis] = _line_search(risk, action, axis, np.unique(starts[:, axis]), label)
         steps = np.array([_step(losses, action, axis, starts) for axis in range(action.size)])
@@ -49,7 +49,7 @@ def minimize_risk(losses: Losses, starts: np.ndarray, label: str) -> tuple[np.nd
             start = rough.x if rough.fun <= 0 else 0 * origin
             fine = optimize.minimize(scaled, start, method="Powell", options={"ftol": 1e-9})
             if not fine.success or not np.abs(fine.x).max() < 1e12:
-                raise _no_action(label, "the search for the least mean loss did not settle")
+                raise no_action(label, "the search for the least mean loss did not settle")
             action = origin + fine.x * steps
         return action, _error(losses, action, steps, label)
 
@@ -62,7 +62,8 @@ def nan_loss(label: str, values: np.ndarray, action: object) -> FiducialError:
     )
 
 
-def _no_action(label: str, cause: str) -> FiducialError:
+def no_action(label: str, cause: str) -> FiducialError:
+    """The error for a loss that has no optimum."""
     return FiducialError(
         f"`{label}` has no best action under this loss: {cause}. Use a bounded loss, "
         '`loss="absolute"`, or a list of `actions`.'
@@ -103,11 +104,11 @@ def _line_search(
         along(best - reach if best == low else best + reach)
         reach *= 2
     if not low < best < high or known[best] == -np.inf:
-        raise _no_action(label, "the mean loss keeps falling as the action grows without bound")
+        raise no_action(label, "the mean loss keeps falling as the action grows without bound")
     if max(known.values()) == known[best]:
         if action.size > 1:
             return float(action[axis])
-        raise _no_action(label, "the mean loss is the same for every action tried")
+        raise no_action(label, "the mean loss is the same for every action tried")
     for _ in range(3):  # a jagged risk misleads Brent's method until the bracket is narrow
         for x in np.linspace(low, high, 9)[1:-1]:
             along(x)
@@ -140,7 +141,7 @@ def _error(losses: Losses, action: np.ndarray, steps: np.ndarray, label: str) ->
     if not np.isfinite(scores).all():
         return np.full(action.size, np.nan)
     if not all(mean_is_estimable(score) for score in np.moveaxis(scores, -1, 0)):
-        raise _no_action(label, "its tails are so heavy that a few draws decide the mean loss")
+        raise no_action(label, "its tails are so heavy that a few draws decide the mean loss")
     curvature = np.empty((action.size, action.size))
     for i, j in itertools.combinations_with_replacement(range(action.size), 2):
         curvature[i, j] = curvature[j, i] = sum(

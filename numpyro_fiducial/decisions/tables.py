@@ -54,7 +54,7 @@ def summary(
     from numpyro_fiducial.decisions.frames import Table
 
     tail = tail_probability(level, side)
-    rows, shown = {}, {}
+    labels, rows, shown = [], [], []
     for element in _elements(Draws(idata, group), var_names):
         estimates, checks = [_UNKNOWN] * 4, (np.nan,) * 3
         if _has_numbers(element):
@@ -64,15 +64,14 @@ def summary(
         values = [value for value, _ in estimates]
         mcse = max(estimates[2][1], estimates[3][1])
         width = min(values[3] - values[2], 4 * values[1])
-        rows[element.label] = [*values, element.guarantee, mcse, *checks]
-        shown[element.label] = [
-            *(digits(*estimate, width) for estimate in estimates),
-            element.guarantee,
-            *map(format, (mcse, *checks), (".2g", ".0f", ".0f", ".3f")),
-        ]
+        labels.append(element.label)
+        rows.append([*values, element.guarantee, mcse, *checks])
+        cells = [digits(*estimate, width) for estimate in estimates]
+        errors = map(format, (mcse, *checks), (".2g", ".0f", ".0f", ".3f"))
+        shown.append([*cells, element.guarantee, *errors])
     columns = ["median", "sd", "low", "high", "guarantee", "mcse", "ess_bulk", "ess_tail", "r_hat"]
     caption = "; ".join(filter(None, [describe_level(level, side) + "s", data_note(idata)]))
-    return Table.of(list(rows.values()), list(shown.values()), list(rows), columns, caption)
+    return Table.of(rows, shown, labels, columns, caption)
 
 
 def compare(

@@ -46,6 +46,12 @@ def verdict(guarantees: Any) -> str:
     return ", ".join(np.unique(guarantees))
 
 
+def add_headroom(ax: Axes, share: float) -> None:
+    """Make room at the top for a legend."""
+    low, high = ax.get_ylim()
+    ax.set_ylim(low, high + share * (high - low))
+
+
 def finish(ax: Axes, xlabel: Any, ylabel: Any, title: Any = "", **legend: Any) -> Axes:
     """Label the axes, and add a legend if anything has a label."""
     ax.set(xlabel=plain(xlabel), ylabel=plain(ylabel))

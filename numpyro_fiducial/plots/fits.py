@@ -17,7 +17,7 @@ from ..inputs import check_choice, clean
 from ..model import FiducialModel, in_float64
 from ..population import Population
 from ..results import InferenceData
-from .canvas import Axes, axes, finish, percent, verdict
+from .canvas import Axes, add_headroom, axes, finish, percent, verdict
 
 _BANDS = ("confidence", "prediction", "tolerance")
 
@@ -87,6 +87,7 @@ def plot_fit(
     for (low, high), color, style, label in lines:
         ax.plot(grid[order], along(low), style, color=color, label=label)
         ax.plot(grid[order], along(high), style, color=color)
+    add_headroom(ax, 0.2)
     return finish(ax, xlabel, site)
 
 

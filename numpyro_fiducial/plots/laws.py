@@ -13,7 +13,7 @@ from ..errors import FiducialError
 from ..inputs import check_probability
 from ..model import FiducialModel
 from ..results import InferenceData
-from .canvas import GREY, LINE_STYLES, Axes, axes, finish, number, percent, plain
+from .canvas import GREY, LINE_STYLES, Axes, add_headroom, axes, finish, number, percent, plain
 
 _BINS = 600
 _ATOM = 0.02  # the least share of draws at an end that is drawn as a point mass
@@ -160,6 +160,7 @@ def plot_region(
         label = f"{percent(region.level)} joint set ({region.guarantee})"
         ax.fill([], [], color="C0", alpha=alpha, linewidth=0, label=label)
     ax.set(xlim=grids[0][0, [0, -1]], ylim=grids[1][[0, -1], 0])
+    add_headroom(ax, 0.2)
     title = "Slice at the medians of the other unknowns" if len(places) > 2 else ""
     return finish(ax, labels[0], labels[1], title)
 
@@ -188,6 +189,8 @@ def _view(elements: Sequence[Element], marks: Any) -> np.ndarray:
         finite = element.draws[np.isfinite(element.draws)] * 1.0
         if not finite.size:
             raise FiducialError(f"Every draw of `{element.label}` is infinite.")
+        # A large atom at a boundary would leave no room for the rest of the law.
+        finite = np.unique(finite) if element.draws.dtype.kind == "f" else finite
         far_low, low, high, far_high = np.quantile(finite, [0.001, 0.05, 0.95, 0.999])
         ends += [max(far_low, low - 0.6 * (high - low)), min(far_high, high + 0.6 * (high - low))]
     if min(ends) == max(ends):
@@ -220,7 +223,7 @@ def _draw_density(
         # Reflecting at the last draws keeps the density from spilling over a boundary.
         counts = np.histogram(rest, edges)[0] / (draws.size * width)
         rest.sort()
-        first, last = np.searchsorted(edges[1:-1], rest[[0, -1]], "right")
+        first, last = np.searchsorted(edges[1:-1], [draws.min(), draws.max()], "right")
         span = slice(first, last + 1)
         # The narrowest stretch with a fifth of the draws is about half a standard deviation of
         # the sharpest mode.

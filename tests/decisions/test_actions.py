@@ -49,6 +49,14 @@ def test_actions_that_do_not_exist_are_refused(laws):
             decide(fit, name, loss)
 
 
+def test_a_known_law_shows_what_lies_beyond_the_draws():
+    fit = closed.normal(laws=True)
+    with pytest.raises(FiducialError, match="mean loss is infinite"):
+        decide(fit, "mu", lambda v, a: np.exp(a - v) - (a - v) - 1)
+    assert np.isfinite(decide(fit, "mu", lambda v, a: (a - v) ** 2 + 1e3 * (v > 20)).risk)
+    assert decide(closed.normal(Y[:2], laws=True), "mu", lambda v, a: abs(v - a)).risk == np.inf
+
+
 def test_declared_moments_overrule_draws_that_look_light():
     fit = results.extend(closed.gamma_scale(100, 1), {"moments": {"theta": [0, 0]}})
     with pytest.raises(FiducialError, match="mean does not exist"):
@@ -147,6 +155,9 @@ def test_unidentified_quantities_are_refused():
     fit = closed.rank_deficient()
     with pytest.raises(FiducialError, match="columns 0 and 1"):
         decide(fit, "beta")
+    with pytest.raises(FiducialError, match="columns 0 and 1"):
+        decide(fit, "beta[2]", lambda v, a, draw: (v + draw["beta"][0] - a) ** 2)
+    assert_decision(decide(fit, "beta[2]", lambda v, a: (v - a) ** 2), 0, 1)
     with pytest.raises(FiducialError, match="columns 0 and 1"):
         decide(fit, lambda v: v, lambda v, a: (v["beta"][0] - a) ** 2)
     assert_decision(decide(fit, lambda v: v, lambda v, a: (v["beta"][2] - a) ** 2), 0, 1)

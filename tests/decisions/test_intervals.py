@@ -159,6 +159,12 @@ def test_summary_agrees_with_arviz():
     assert summary(closed.normal(Y[:2], laws=True)).loc["mu", "sd"] == np.inf
 
 
+def test_repeated_labels_keep_their_rows():
+    x = np.random.default_rng(0).normal(size=(4, 1000, 2))
+    fit = results.build({"posterior": {"x": x}}, dims={"x": ["k"]}, coords={"k": ["a", "a"]})
+    np.testing.assert_allclose(summary(fit)["median"], np.median(x, axis=(0, 1)))
+
+
 def test_compare_measures_differences_in_monte_carlo_errors():
     fits = {"a": closed.normal(laws=True), "b": closed.normal(seed=1), "c": closed.normal(Y + 0.2)}
     table = compare(fits)
