@@ -100,7 +100,9 @@ def derive(
             if function.probability is not None:
                 variable = _with_normal_law(variable, structure, recipe)
             if variable.shape and function.at is None:
-                variable.dims = [*results.read_dims(idata, "observed_data")[population.site]]
+                variable.dims = [
+                    *results.read_dims(idata, "observed_data").get(population.site, ())
+                ]
         elif callable(function):
             variable = draws.variable(function, name)
             recipe = recipes[name] = _function_recipe(function, draws)

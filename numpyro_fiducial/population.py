@@ -61,7 +61,7 @@ class Population:
         site: str | None,
         at: Mapping[str, Any] | None,
     ) -> None:
-        sites = list(results.read(idata, "observed_data"))
+        sites = trace_program(fn, call.args, call.kwargs)[0].names("observed")
         if site not in sites and (site is not None or len(sites) != 1):
             raise FiducialError(
                 f"The model's observed sites are {sites}, and `site` is {site!r}. Name one of them "

@@ -23,6 +23,7 @@ _KINDS = {
     "selected": "The equation has many solutions, of which the one of least norm is taken.",
     "set-valued": "The data are discrete, so each draw of the noise gives a set of solutions.",
 }
+_CONDITIONED = "The density is that of the larger model, divided by the slope of the condition."
 _FLAGS = ("conventional", "solvable", "simple", "pivotal")
 
 
@@ -34,6 +35,8 @@ class Explanation:
     ----------
     kind
         "simple", "conditional", "generalized", "selected" or "set-valued".
+    method
+        Where the draws come from, in a sentence.
     guarantees
         For each variable "exact", "conservative", "approximate" or "unidentified"; for a vector
         or matrix, an array of these.
@@ -59,6 +62,7 @@ class Explanation:
     """
 
     kind: str
+    method: str
     guarantees: dict[str, Any]
     reasons: dict[str, str]
     conventional: bool
@@ -98,7 +102,7 @@ class Explanation:
         flags = ", ".join(f"{flag}: {'yes' if getattr(self, flag) else 'no'}" for flag in _FLAGS)
         return [
             f"Kind {self.kind}: {unknowns}, {self.num_observed} observed{censored}.",
-            _KINDS[self.kind],
+            self.method,
             flags,
             *self.notes,
         ]
@@ -142,6 +146,7 @@ def explain(
     one_to_one = equation.num_noise == equation.num_rows and structure.route != "sets"
     return Explanation(
         kind=structure.kind,
+        method=_KINDS[structure.kind] if structure.jacobian.factor is None else _CONDITIONED,
         guarantees={n: np.array(v) if np.ndim(v) else str(v) for n, v in guarantees.items()},
         reasons=dict(reasons),
         conventional=conventional,
