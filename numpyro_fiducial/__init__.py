@@ -18,13 +18,17 @@ from .plots import (
     plot_risk,
 )
 from .primitives import observe
+from .region import Region
+from .structure.explanation import Explanation
 from .studies import coverage, frequentist_risk
 from .version import __version__
 
 __all__ = [
+    "Explanation",
     "FiducialError",
     "FiducialModel",
     "FiducialWarning",
+    "Region",
     "__version__",
     "bartlett",
     "compare",

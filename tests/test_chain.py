@@ -306,3 +306,13 @@ def test_masked_values_may_be_missing():
     assert_law(draws(model.sample(0, y), "mu"), eq.normal_laws(y[~np.isnan(y)])[0])
     with pytest.raises(nf.FiducialError, match=r"y\[6\] is inf"):
         model.sample(0, np.r_[y, np.inf])
+
+
+def test_a_bound_far_from_the_data_still_denies_exactness():
+    def bounded(y):
+        nf.observe("y", eq.positive("mu") + eq.positive("sigma") * eq.noise(len(y)), obs=y)
+
+    y = 1e9 + np.array([0.3, -1.2, 0.8, 1.9, 0.1])
+    result = nf.FiducialModel(bounded).sample(0, y)
+    assert_law(draws(result, "mu"), eq.normal_laws(y)[0])
+    assert nf.interval(result, "mu").guarantee == "approximate"

@@ -106,6 +106,9 @@ def fingerprint(jaxpr: Jaxpr) -> Hashable:
         if eqn.primitive.name.startswith(("custom_jvp", "custom_vjp")):
             # Derivative rules are fresh closures on each trace; the function stands for them.
             settings = {"call_jaxpr": settings["call_jaxpr"]}
+        elif hasattr(settings.get("_prim"), "solve_jaxpr"):
+            # Likewise for `custom_root`, which newer JAX keeps as an object of closures.
+            settings = {"solve_jaxpr": settings["_prim"].solve_jaxpr}
         steps.append((eqn.primitive, atoms(eqn.invars), _hashable(tuple(settings.values()))))
         for var in eqn.outvars:
             number[var] = len(number)

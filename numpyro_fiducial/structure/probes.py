@@ -86,6 +86,9 @@ def find_symmetry(
     if spread is not None:
         # In an ill-conditioned design the fiducial reaches many units along some directions.
         far.append(probe(spread @ np.sign(direction()), 1))
+    if (equation.constrained & (unit < 0.01)).any():
+        # A bound may lie very many units away, and still cut the group short.
+        far.append(probe(np.sign(sign) * equation.constrained, 1))
     probes = [found for found in near + far if found is not None]
     finite = np.isfinite(first).all() and None not in near
 
