@@ -34,6 +34,12 @@ nav:
       - ready-models.md
       - applied-models.md
       - papers.md
+  - How to:
+      - howto-reliability.md
+      - howto-tolerance.md
+      - howto-environment.md
+      - howto-laboratories.md
+      - howto-measurement.md
   - Reference:
       - limits.md
       - performance.md
