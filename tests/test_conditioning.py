@@ -60,13 +60,13 @@ def test_the_answer_depends_on_the_condition_but_not_on_what_is_eliminated(
     assert nf.interval(idata, "first").guarantee == "approximate"
 
 
-def test_new_data_compile_nothing_and_units_do_not_matter(caplog):
+def test_other_units_compile_nothing(caplog):
     model = nf.FiducialModel(two_scales).given(difference, eliminate="second")
     model.sample(0, Y)
     with jax.log_compiles():
-        model.sample(0, 1.1 * Y)
+        idata = model.sample(0, 1e12 * Y)
     assert "Compiling" not in caplog.text
-    assert_law(draws(model.sample(0, 1e12 * Y), "first"), power_law(3, 1e12 * Y))
+    assert_law(draws(idata, "first"), power_law(3, 1e12 * Y))
 
 
 def test_equal_means_give_the_product_of_two_t_densities():
