@@ -38,9 +38,7 @@ def test_limits_for_a_squared_mean_miss_near_zero():
         num_samples=2000,
     )
     for index, (_, values) in enumerate(cases):
-        # At 0.5 the fiducial CDF can peak just short of a level, which draws cannot resolve.
-        expected = {p: share for p, share in values["coverage"].items() if 0 < share < 1}
-        assert_coverage(study.isel(truth=index), "square", expected or values["coverage"])
+        assert_coverage(study.isel(truth=index), "square", values["coverage"])
 
 
 @pytest.mark.parametrize(("loss", "key"), [("relative", "loss13"), ("log", "loss14")])

@@ -3,11 +3,13 @@
 The formulas work in z = atanh(rho), where the density is smooth and nothing cancels.
 """
 
+import functools
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.polynomial import chebyshev
 from numpy.typing import ArrayLike
 from numpyro.distributions import constraints
 from scipy import special
@@ -22,27 +24,45 @@ from numpyro_fiducial.distributions.formulas import (
 )
 
 NODES = 160
+TERMS = 20
+
+
+@functools.cache
+def _legendre() -> tuple[np.ndarray, np.ndarray]:
+    """Callers copy these, as JAX ties an array to the precision in which it first meets it."""
+    return special.roots_sh_legendre(NODES)
 
 
 def _log_cosh(x: Any) -> Any:
     return namespace(x).logaddexp(x, -x) - np.log(2).item()
 
 
+def _hypergeometric(rest: Any, n: Any) -> Any:
+    """2F1(3/2, -1/2; n - 1/2; 1 - rest), where `rest` has one more axis than `n`.
+
+    JAX's own fails at large n. Euler's integral gives it at a few points, and a Chebyshev series
+    in the square root of `rest`, in which it is smooth, gives it everywhere else.
+    """
+    xp = namespace(rest)
+    odds, weights = beta_nodes(xp.full_like(n, 1.5), n - 2, NODES)
+    points = chebyshev.chebpts1(TERMS)
+    share, other = (xp.exp(-xp.logaddexp(0, sign * odds))[..., None] for sign in (-1, 1))
+    values = xp.exp(weights)[..., None, :] @ xp.sqrt(other + share * (points + 1) ** 2 / 4)
+    series = values @ chebyshev.chebvander(points, TERMS - 1) * (2 / TERMS)
+    x, total, previous = 2 * xp.sqrt(rest) - 1, 0.0, 0.0
+    for degree in range(TERMS - 1, 0, -1):
+        total, previous = series[..., degree] + 2 * x * total - previous, total
+    return series[..., 0] / 2 + x * total - previous
+
+
 def _log_density_of_z(z: Any, centre: Any, n: Any) -> Any:
     """`z` has one more axis than `centre`, which is atanh(r), and `n`."""
-    xp = namespace(z)
-    odds, weights = beta_nodes(xp.full_like(n, 1.5), n - 2, NODES)
-    share = xp.exp(-xp.logaddexp(0, -odds))
-    centre, df = centre[..., None], n[..., None] - 1
-    # Euler's integral for 2F1(3/2, -1/2; df + 1/2; 1 - rest); JAX's own fails at large df.
-    rest = xp.exp(_log_cosh(z - centre) - _log_cosh(z) - _log_cosh(centre)) / 2
-    roots = xp.sqrt(
-        xp.exp(-xp.logaddexp(0, odds))[..., None, :] + rest[..., None] * share[..., None, :]
-    )
-    hypergeometric = (roots @ xp.exp(weights)[..., None])[..., 0]
+    xp, df = namespace(z), n[..., None] - 1
+    apart, own, given = map(_log_cosh, (z - centre[..., None], z, centre[..., None]))
+    hypergeometric = _hypergeometric(xp.exp(apart - own - given) / 2, n)
     return (
-        (0.5 - df) * _log_cosh(z - centre)
-        + (_log_cosh(centre) - _log_cosh(z)) / 2
+        (0.5 - df) * apart
+        + (given - own) / 2
         + xp.log(hypergeometric / 2**0.5)
         - log_beta(df + 0.5, 0.5)
     )
@@ -55,7 +75,7 @@ def _cdf_of_z(z: Any, centre: Any, n: Any) -> Any:
     distance = outward * (z - centre)
     log_end = _log_cosh(distance) + 37 / (n - 2)
     length = log_end + xp.log1p(xp.sqrt(-xp.expm1(-2 * log_end))) - distance
-    nodes, weights = special.roots_sh_legendre(NODES)
+    nodes, weights = map(np.array, _legendre())
     points = z[..., None] + (outward * length)[..., None] * nodes
     tail = length * (xp.exp(_log_density_of_z(points, centre, n)) @ weights)
     return xp.where(z > centre, 1 - tail, tail)

@@ -13,7 +13,7 @@ from scipy import special
 from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.roots import solve_increasing
 
-# Points per NumPy call: each spreads over as many as 25,000 quadrature nodes.
+# Points per NumPy call: each spreads over thousands of quadrature nodes.
 CHUNK = 64
 
 Formula = Callable[..., Any]
