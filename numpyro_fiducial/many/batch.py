@@ -112,6 +112,11 @@ def result_of(
     return posterior.sample(drawn, key, labels, num_chains, num_samples, bool(done.noise), False)
 
 
+def corner(shape: Sequence[int | None]) -> Any:
+    """The index of an array's first entries, up to `shape`; None takes a whole axis."""
+    return (*map(slice, shape), ...)
+
+
 def stack(members: Sequence[Mapping[str, Mapping[str, Any]]], drawn: Sequence[str]) -> Groups:
     """The groups of several results, with an axis of data sets after any chain and draw.
 
@@ -138,6 +143,6 @@ def stack(members: Sequence[Mapping[str, Mapping[str, Any]]], drawn: Sequence[st
         blank = {"f": np.nan, "c": np.nan, "U": "", "O": ""}.get(dtype.kind, 0)
         array = np.full((len(members), *map(max, zip(*shapes, strict=True))), blank, dtype)
         for position, part in parts.items():
-            array[position, *map(slice, part.shape)] = part
+            array[position, ...][corner(part.shape)] = part
         stacked.setdefault(group, {})[name] = np.moveaxis(array, 0, 2 * (group in drawn))
     return stacked

@@ -39,7 +39,7 @@ class Padded(NamedTuple):
     shapes: dict[str, tuple[int, ...]]
 
 
-class masked(Messenger):  # noqa: N801
+class masked(Messenger):
     """Masks the rows of the named sites, and of no others."""
 
     def __init__(self, fn: Callable[..., Any], kept: Mapping[str, Any]) -> None:
@@ -187,9 +187,9 @@ def _keeps_rows_apart(one: JaxprEqn, other: JaxprEqn) -> bool:
     lengths = {axis[1:] for axes in operands + products for axis in axes}
     if len(lengths) > 1 or not all(products) or max(map(len, operands + products)) > 1:
         return False
-    before, after = ([v.aval.shape for v in part] for part in (one.invars, one.outvars))
     if name == "reshape":
-        leading = np.prod(before[0][: operands[0][0][0]]), np.prod(after[0][: products[0][0][0]])
+        sides: Any = (one.invars[0], operands[0]), (one.outvars[0], products[0])
+        leading = [np.prod(side.aval.shape[: axes[0][0]]) for side, axes in sides]
         return bool(leading[0] == leading[1]) and one.params["dimensions"] is None
     if name == "gather":
         return not all(operands)

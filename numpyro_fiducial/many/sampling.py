@@ -13,7 +13,17 @@ from ..calls import Call
 from ..errors import FiducialError, FiducialWarning
 from ..limits import MAX_RESULT_VALUES, check_limit
 from ..problem import Problem
-from .batch import DATASET, Groups, draw_all, keys_for, progress, result_of, stack, under_handler
+from .batch import (
+    DATASET,
+    Groups,
+    corner,
+    draw_all,
+    keys_for,
+    progress,
+    result_of,
+    stack,
+    under_handler,
+)
 from .padding import masked, pad
 
 CHUNK = 256
@@ -36,9 +46,9 @@ class _Member(NamedTuple):
     """One data set's result, taken apart."""
 
     groups: Groups
-    dims: dict[str, list[str]] = {}
-    coords: Mapping[str, Any] = {}
-    reasons: dict[str, str] = {}
+    dims: dict[str, list[str]]
+    coords: Mapping[str, Any]
+    reasons: dict[str, str]
 
 
 def sample_many(
@@ -140,9 +150,10 @@ def _member(job: _Job, idata: results.InferenceData) -> _Member:
     for name in groups["observed_data"].keys() & groups.get("constant_data", {}).keys():
         del groups["constant_data"][name]
     for group in groups.keys() - {"constant_data", "sample_stats"}:
-        lead = [slice(None)] * 2 * (group in DRAWN)
-        for name in groups[group].keys() & (job.shapes or {}).keys():
-            groups[group][name] = groups[group][name][*lead, *map(slice, job.shapes[name]), ...]  # type: ignore[index]
+        lead = (None, None) if group in DRAWN else ()
+        for name, shape in (job.shapes or {}).items():
+            if name in groups[group]:
+                groups[group][name] = groups[group][name][corner(lead + shape)]
     attrs = results.read_attrs(idata)
     groups["fits"] = {"failure": np.array("")} | {name: np.array(attrs[name]) for name in FACTS}
     reasons = {
@@ -161,8 +172,8 @@ def _assemble(labels: list[Any], outcomes: Sequence[Any], key: np.ndarray) -> re
             raise FiducialError(f"No data set could be fitted. For {label!r}: {cause}")
         warnings.warn(
             f"{len(failures)} of {len(labels)} data sets failed, and their draws are NaN: "
-            f"{list(failures)!r:.200}. The result's `fits.failure` gives each cause. For {label!r}: "
-            f"{cause}",
+            f"{list(failures)!r:.200}. The result's `fits.failure` gives each cause. "
+            f"For {label!r}: {cause}",
             FiducialWarning,
             stacklevel=5,  # the caller of the model's method
         )
@@ -178,7 +189,7 @@ def _assemble(labels: list[Any], outcomes: Sequence[Any], key: np.ndarray) -> re
     coords = {
         dim: values
         for dim, values in fitted[0].coords.items()
-        if all(np.array_equal(values, member.coords.get(dim)) for member in fitted)
+        if all(np.array_equal(values, member.coords.get(dim, ())) for member in fitted)
     }
     reasons = {
         name: {

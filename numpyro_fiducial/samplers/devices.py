@@ -122,7 +122,7 @@ class _Sharded:
         counts = np.bincount(device, minlength=jax.device_count())
         outputs = self._compiled(*jax.tree.map(self._spread, (counts, columns)))
         leaves, tree = jax.tree.flatten(jax.device_get(outputs))
-        return [tree.unflatten([leaf[place] for leaf in leaves]) for place in places]
+        return [jax.tree.unflatten(tree, [leaf[place] for leaf in leaves]) for place in places]
 
     def _spread(self, array: np.ndarray) -> jax.Array:
         return jax.make_array_from_callback(array.shape, self._sharding, array.__getitem__)

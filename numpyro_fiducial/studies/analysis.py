@@ -131,16 +131,17 @@ def true_values(bound: Bound) -> dict[str, np.ndarray]:
     equation, known = bound.equation, bound.case.known
     program = equation.program
     variables = equation.unknown_names + program.names("variable")
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in known.items():
         if name in variables:
             shape = program.aval("guess" if name in program.inputs else "variable", name).shape
             if np.shape(value) not in ((), shape):
                 raise FiducialError(
-                    f"`truth` gives `{name}` the shape {np.shape(value)}, but the model's is {shape}."
+                    f"`truth` gives `{name}` the shape {np.shape(value)}, but the model declares "
+                    f"{shape}."
                 )
             values[name] = np.broadcast_to(value, shape)
-    inputs = {
+    inputs: Any = {
         name: np.asarray(values.get(name, value), equation.dtype(name))
         for name, value in known.items()
         if name in program.inputs

@@ -10,6 +10,7 @@ from ..decisions.montecarlo import Sorted
 from ..distributions.laws import evaluate_each
 from ..errors import FiducialError
 from ..inputs import check_probability
+from ..limits import MAX_RESULT_VALUES, check_limit
 from ..model import FiducialModel
 from ..settings import in_float64
 from .experiment import Experiment, Trial, named_methods, with_first_fit
@@ -72,7 +73,8 @@ def coverage(
         each data set's `low`, `high`, `true_value`, and `cdf` at that value; the p-value
         `uniformity` of those; each quantity's `guarantee`; the number of fits that `failed`, and
         each one's `failure`. A failed fit counts as not covering. A list of truths adds the
-        dimension `truth`.
+        dimension `truth`. Select a method by a dict, as in ``.sel({"method": "wald"})``, because
+        `sel` has a keyword of that name.
 
     Examples
     --------
@@ -94,10 +96,19 @@ def coverage(
     def study(chunks: Iterator[list[Trial]]) -> Any:
         first, chunks = with_first_fit(chunks)
         wanted = Quantities(quantities, first, experiment.result(first))
+        size = 12 * len(levels) * len(wanted.labels) * (1 + len(methods)) * experiment.num_datasets
+        remedy = "Name fewer `quantities`, or lower `num_datasets`."
+        check_limit("limits", size * len(experiment.truths), MAX_RESULT_VALUES, remedy)
         others = {name: rival(experiment, wanted, first, tails) for name, rival in methods.items()}
         truths: list[np.ndarray] = []
         found: dict[str, list[Limits]] = {name: [] for name in ("fiducial", *others)}
+        censored = first.bound.data.status is not None
         for chunk in chunks:
+            # A scheme may leave the first data set uncensored, and its guarantees too strong.
+            for trial in chunk:
+                if trial.done and not censored and trial.bound.data.status is not None:
+                    censored, idata = True, experiment.result(trial)
+                    wanted.guarantees = Quantities(quantities, trial, idata).guarantees
             truths.extend(true := wanted.truths(chunk))
             found["fiducial"] += _fiducial(experiment, wanted, chunk, true, tails)
             for name, rival in others.items():

@@ -84,7 +84,8 @@ class _Insertion:
             extra = {SITE_ARGUMENT: dict(sites)}
             return Call(self.call.args, self.call.kwargs | extra, self.call.coords)
         new = {self._places[site]: value for site, value in sites.items()}
-        args, kwargs = self._tree.unflatten(new.get(i, old) for i, old in enumerate(self._flat))
+        flat = [new.get(index, old) for index, old in enumerate(self._flat)]
+        args, kwargs = jax.tree.unflatten(self._tree, flat)
         return Call(args, kwargs, self.call.coords)
 
 
@@ -119,7 +120,7 @@ def _simulated(
     program, _ = trace_program(model.fn, call.args, call.kwargs)
     _refuse_stale_data(program, [])
     equation, leaves = forward_equation(model.fn, call, site_names(model.fn, program))
-    params = check_params(equation, leaves, truth)
+    params: Any = check_params(equation, leaves, truth)
     size = int(np.clip(MAX_BATCH_ELEMENTS // equation.num_noise, 1, MAX_BLOCK))
     insert = None
     for block in itertools.count():
@@ -189,6 +190,7 @@ def _made(
     open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     given = Call(tuple(args), dict(kwargs))
     positional = list(given.named(receiver))[: len(args)]
+    insert = None
     for number in itertools.count():
         params, data = _checked(truth(keys_for(key, TRUTH, number)))
         new = {name: value for name, value in data.items() if name in parameters or open_ended}
@@ -197,7 +199,8 @@ def _made(
             _refuse_unreplaced_masks(named, data)
         call = model._call(tuple(named.pop(name) for name in positional), named)
         if sites := {name: value for name, value in data.items() if name not in new}:
-            insert = _site_insertion(model, call, sites) if number == 0 or new else insert
+            if insert is None or new:
+                insert = _site_insertion(model, call, sites)
             yield Case(insert.model, insert(sites), params, data)
         else:
             yield Case(model, call, params, data)

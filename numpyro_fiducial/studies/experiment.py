@@ -21,6 +21,8 @@ from .analysis import Analyst, Bound, true_values
 from .datasets import FIT, RIVAL, cases
 
 MAX_CHUNK, MAX_CHUNK_VALUES = 256, 2**23
+# So many failures before any success show a fault in the model, not bad luck.
+MAX_FIRST_FAILURES = 200
 OPTIONS = ("num_datasets", "num_samples", "num_chains", "chunk_size", "progress_bar")
 # A user's method fails on one data set with these. Other errors are faults in its code.
 DATA_ERRORS = (ArithmeticError, ValueError, RuntimeError)
@@ -101,18 +103,21 @@ class Experiment:
         key = keys_for(self.key, number)
         made = cases(self.model, key, self.truths[number], self.args, self.kwargs)
         chunk: list[Trial] = []
-        size, fitted, failure = self.chunk_size, False, ""
+        size, failures, patience = self.chunk_size, 0, min(self.num_datasets, MAX_FIRST_FAILURES)
         for index, case in enumerate(itertools.islice(made, self.num_datasets)):
             chunk.append(self._analysed(self.analyst.read(case), keys_for(key, FIT, index)))
             size = size or self._affordable(chunk[0].bound)
             if len(chunk) == size or index == self.num_datasets - 1:
                 chunk = self._fitted(chunk)
-                fitted, failure = fitted or any(t.done for t in chunk), chunk[0].failure
+                if failures == index + 1 - len(chunk):
+                    failures += len(list(itertools.takewhile(lambda t: not t.done, chunk)))
+                    if failures >= patience:
+                        raise FiducialError(
+                            f"None of the first {patience} data sets was fitted. {chunk[0].failure}"
+                        )
                 yield chunk
                 bar.update(len(chunk))
                 chunk = []
-        if not fitted:
-            raise FiducialError(f"None of the {self.num_datasets} data sets was fitted. {failure}")
 
     def _affordable(self, bound: Bound) -> int:
         equation, program = bound.equation, bound.equation.program
@@ -170,7 +175,7 @@ class Experiment:
 
 def with_first_fit(chunks: Iterator[list[Trial]]) -> tuple[Trial, Iterator[list[Trial]]]:
     """The first trial that was fitted, and all the chunks again."""
-    seen = []
+    seen: list[list[Trial]] = []
     while not (fitted := [t for t in (seen[-1] if seen else ()) if t.done]):
         seen.append(next(chunks))
     return fitted[0], itertools.chain(seen, chunks)

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
 from .. import results
 from ..decisions.variables import Draws, Var
-from ..decisions.vectorize import Batch, Vectorized
+from ..decisions.vectorize import Batch, Vectorized, selection
 from ..derived import Feature, derive
 from ..errors import FiducialError
 from ..many.batch import DATASET, Groups, stack
@@ -17,6 +17,15 @@ from ..population import Population
 from .experiment import Trial
 
 Arrays = Mapping[str, np.ndarray]
+
+
+class _Part(NamedTuple):
+    """A quantity of this `shape`, whose elements `kept` lie at `positions` in `var`."""
+
+    var: Var
+    shape: tuple[int, ...]
+    kept: np.ndarray
+    positions: np.ndarray
 
 
 class Quantities:
@@ -31,13 +40,20 @@ class Quantities:
     def __init__(self, asked: Any, trial: Trial, idata: results.InferenceData) -> None:
         model, call = trial.bound.case.model, trial.bound.case.call
         wanted = _by_name(asked, trial)
+        allowed = {*wanted, *trial.truth, *trial.bound.equation.program.inputs}
+        if strangers := sorted(trial.bound.case.known.keys() - allowed):
+            raise FiducialError(
+                f"`truth` gives a value for `{strangers[0]}`, which is neither a variable of the "
+                "model nor among `quantities`."
+            )
         functions = {name: var for name, var in wanted.items() if not isinstance(var, str)}
         judged = idata
         if functions:
             judged = derive(model.fn, model._structure(call), call, idata, functions)
         self.labels: list[str] = []
         self.guarantees: list[str] = []
-        self._parts: dict[str, tuple[Var, tuple[int, ...], np.ndarray]] = {}
+        self._parts: dict[str, _Part] = {}
+        flat = Draws(idata).flat(results.read(idata, "posterior"))
         for name, var in wanted.items():
             variable = Draws(judged).variable(var if isinstance(var, str) else name)
             if asked is not None:
@@ -49,7 +65,11 @@ class Quantities:
             if isinstance(var, Feature):
                 population = Population(model.fn, call, idata, var.site, var.at)
                 var = functools.partial(_feature, var, population)
-            self._parts[name] = variable.name if isinstance(var, str) else var, variable.shape, kept
+            part = _Part(variable.name if isinstance(var, str) else var, variable.shape, kept, kept)
+            # A function that only indexes a variable keeps that one's law.
+            if callable(functions.get(name)) and (picked := selection(var, flat)):
+                part = part._replace(var=picked[0], positions=np.ravel(picked[1])[kept])
+            self._parts[name] = part
             variable.name = name
             self.labels += [variable.labels()[index] for index in kept]
             self.guarantees += [str(verdict) for verdict in np.ravel(variable.guarantee)[kept]]
@@ -58,14 +78,21 @@ class Quantities:
                 "No variable is real, identified and of known true value. Name functions that are "
                 "in `quantities=`, and let `truth` give the values of the model's variables."
             )
+        self._shapes = {
+            name: part.shape if callable(part.var) else flat[part.var].shape[1:]
+            for name, part in self._parts.items()
+        }
         self._functions = {
             name: Vectorized(var) for name, (var, *_) in self._parts.items() if callable(var)
         }
 
-    def values(self, variables: Arrays) -> np.ndarray:
-        """The quantities along a last axis, from variables with one leading axis."""
+    def values(self, variables: Arrays, given: Arrays | None = None) -> np.ndarray:
+        """The quantities along a last axis, from variables with one leading axis, unless `given`."""
         columns = []
-        for name, (var, shape, kept) in self._parts.items():
+        for name, (var, _, kept, positions) in self._parts.items():
+            if given and name in given:
+                columns.append(given[name].reshape(len(given[name]), -1)[:, kept])
+                continue
             try:
                 value = self._functions[name](variables) if callable(var) else variables[var]
             except KeyError as error:
@@ -73,14 +100,20 @@ class Quantities:
                     f"The true value of `{name}` needs that of `{error.args[0]}`. Let `truth` "
                     "return it."
                 ) from error
-            _check_shape(name, value.shape[1:], shape)
-            columns.append(value.reshape(len(value), -1)[:, kept])
+            self._check_shape(name, value.shape[1:])
+            columns.append(value.reshape(len(value), -1)[:, positions])
         return np.concatenate(columns, axis=1, dtype=float)
 
     def truths(self, trials: Sequence[Trial]) -> np.ndarray:
-        """The true values, by data set and quantity. One that is given by name is taken as is."""
-        known = stack([{"": trial.truth} for trial in trials], ())[""]
-        values = self.values(known)
+        """The true values, by data set and quantity. `truth` may state one by its name."""
+
+        def named(trial: Trial) -> dict[str, np.ndarray]:
+            known = trial.bound.case.known
+            names = self._parts.keys() & known.keys() - trial.bound.equation.program.inputs.keys()
+            return {name: np.broadcast_to(known[name], self._parts[name].shape) for name in names}
+
+        known = stack([{"variables": t.truth, "quantities": named(t)} for t in trials], ())
+        values = self.values(known.get("variables", {}), known.get("quantities"))
         if np.isnan(values).any():
             label = self.labels[np.isnan(values).any(axis=0).argmax()]
             raise FiducialError(f"`{label}` is NaN at the truth. Define it there.")
@@ -88,14 +121,23 @@ class Quantities:
 
     def elements(self, members: Sequence[Groups]) -> np.ndarray:
         """The `Element`s that `nf.interval` would read, by data set and quantity."""
+        found = np.empty((len(members), len(self.labels)), object)
+        # A function inherits boundaries by their p-values, which data sets must not share.
+        alone = [i for i, groups in enumerate(members) if self._functions and "edges" in groups]
+        together = sorted(set(range(len(members))) - set(alone))
+        for indices in filter(None, [together, *([index] for index in alone)]):
+            found[indices] = self._read([members[index] for index in indices])
+        return found
+
+    def _read(self, members: Sequence[Groups]) -> np.ndarray:
         groups = stack(members, ("posterior", "bounds"))
         draws = Draws(results.build(groups, dims={name: [DATASET] for name in groups["posterior"]}))
         columns = []
-        for name, (var, shape, kept) in self._parts.items():
+        for name, (var, _, _, positions) in self._parts.items():
             variable = draws.variable(var, name)
-            _check_shape(name, variable.shape[1:], shape)
+            self._check_shape(name, variable.shape[1:])
             found = np.fromiter(variable.elements(), object).reshape(len(members), -1)
-            columns.append(found[:, kept])
+            columns.append(found[:, positions])
         return np.concatenate(columns, axis=1)
 
     def spread(self, given: Mapping[str, Any]) -> np.ndarray:
@@ -106,7 +148,7 @@ class Quantities:
                 f"but gives {given!r:.80}."
             )
         ends, start = np.full((len(self.labels), 2), np.nan), 0
-        for name, (_, shape, kept) in self._parts.items():
+        for name, (_, shape, kept, _) in self._parts.items():
             if name in given:
                 pair = [np.broadcast_to(end, shape).ravel()[kept] for end in given[name]]
                 ends[start : start + len(kept)] = np.transpose(pair)
@@ -116,13 +158,12 @@ class Quantities:
                 ends[position] = tuple(given[label])
         return ends
 
-
-def _check_shape(name: str, shape: tuple[int, ...], first: tuple[int, ...]) -> None:
-    if shape != first:
-        raise FiducialError(
-            f"`{name}` has shape {first} in one data set and {shape} in another. Name quantities "
-            "of one shape in `quantities=`."
-        )
+    def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        if shape != (first := self._shapes[name]):
+            raise FiducialError(
+                f"`{name}` has shape {first} in one data set and {shape} in another. Name "
+                "quantities of one shape in `quantities=`."
+            )
 
 
 def _by_name(asked: Any, trial: Trial) -> dict[str, Any]:

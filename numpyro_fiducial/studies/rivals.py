@@ -104,7 +104,7 @@ class Rival:
         return FullModel(self.name, self.first)
 
     def __call__(self, chunk: Sequence[Trial], truths: np.ndarray) -> list[Limits]:
-        found = []
+        found: list[Any] = []
         for outcome, truth in zip(self.outcomes(chunk), truths, strict=True):
             limits = outcome if isinstance(outcome, str) else self.limits(outcome, truth)
             failed = isinstance(limits, str)
@@ -138,7 +138,7 @@ class Wald(Rival):
         return self.full.maximized(likelihood.around_maximum, chunk, step=STEP)
 
     @functools.cached_property
-    def _scales(self) -> tuple[np.ndarray, np.ndarray]:
+    def _scales(self) -> tuple[Any, Any]:
         (outcome,) = self.full.maximized(likelihood.far_and_wide, [self.first])
         values = self.wanted.values(outcome)
         positive = ~(values < 0).any(axis=0)
