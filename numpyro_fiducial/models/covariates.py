@@ -33,6 +33,10 @@ def prepare(y: Any = None, *, X: Any = None, size: Any = None, **censoring: Any)
         y = 1.0 * clean("y", y)
         if np.shape(y)[1:] == (1,):  # as a formula's left-hand side is
             y = y[:, 0]
+        if np.ndim(y) > 1 or (X is not None and np.shape(y) != (len(X),)):
+            raise FiducialError(
+                f"`y` has shape {np.shape(y)}. Pass a flat array, of equal length with any `X`."
+            )
     given = {"y": y, "X": X, "size": size, **censoring}
     return {name: value for name, value in given.items() if value is not None}, coords
 
