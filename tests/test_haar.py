@@ -134,6 +134,8 @@ def test_other_data_are_analysed_afresh():
     assert_proportional(model, (X, Y), lambda p: expected[p["b"]])
 
 
+# The longest life is influential, as ArviZ may point out.
+@pytest.mark.filterwarnings("ignore:Estimated shape parameter of Pareto")
 def test_nuts_on_the_twin_agrees_with_the_fiducial_and_feeds_loo():
     model = nf.FiducialModel(weibull)
     mcmc = run_nuts(model.haar_model(), LIVES, LIVES)

@@ -20,9 +20,9 @@ from ..equation.inverse import carried_noise
 from ..equation.noise import draw_pivots
 from ..errors import FiducialError
 from ..samplers.draws import Status, failure
-from .fit import PROBE_KEY, Objective, climb, stand_in, standardized
+from .fit import PROBE_KEY, Objective, stand_in, standardized
 from .record import Geometry, Structure
-from .starts import best_of_many
+from .starts import best_of_many, settle
 
 # With few effects the locations have heavy tails, and are worth standardising with them.
 FEW_EFFECTS = 16
@@ -92,7 +92,7 @@ def classify_latent(equation: Equation, data: Data, guess: np.ndarray) -> Struct
     pivots = draw_pivots(equation, data, PROBE_KEY, 256, carried_noise(equation))
     noise, centres, spreads = on_host(_survey(equation, data, guess, pivots))
     objective = stand_in(equation, data, noise)
-    fit = best_of_many(equation, data, objective, climb(equation, data, objective, guess), guess)
+    fit = best_of_many(equation, data, objective, settle(equation, data, objective, guess), guess)
     if not fit.found:
         raise failure(equation, Status.IMPROPER if fit.unbounded else Status.NO_FIT)
     effects, size = Effects(centres, spreads, objective), len(guess)
