@@ -87,7 +87,7 @@ class Quantities:
         }
 
     def values(self, variables: Arrays, given: Arrays | None = None) -> np.ndarray:
-        """The quantities along a last axis, from variables with one leading axis, unless `given`."""
+        """The quantities along a last axis: as `given`, or else from a batch of the variables."""
         columns = []
         for name, (var, _, kept, positions) in self._parts.items():
             if given and name in given:
