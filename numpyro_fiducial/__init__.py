@@ -4,6 +4,7 @@ from . import bartlett, distributions, losses, models
 from .decisions import compare, decide, interval, pvalue, summary
 from .derived import exceedance, quantile
 from .errors import FiducialError, FiducialWarning
+from .explanation import Explanation
 from .model import FiducialModel
 from .plots import (
     plot_compare,
@@ -19,7 +20,6 @@ from .plots import (
 )
 from .primitives import observe
 from .region import Region
-from .structure.explanation import Explanation
 from .studies import coverage, frequentist_risk
 from .version import __version__
 

@@ -15,6 +15,7 @@ from .equation.core import Data, Equation
 from .equation.dataset import bind, observed_leaves
 from .equation.program import Program
 from .errors import FiducialError
+from .explanation import Explanation, explain
 from .inputs import as_key, check_aligned, check_count, check_probability, clean
 from .many.sampling import sample_many
 from .problem import Declared, Problem, Sampler, with_statistics
@@ -23,7 +24,6 @@ from .results import InferenceData
 from .settings import in_float64
 from .structure.classify import classify
 from .structure.counts import is_discrete
-from .structure.explanation import Explanation, explain
 from .structure.record import Structure
 from .tolerance import tolerance_interval
 

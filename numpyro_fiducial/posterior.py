@@ -16,11 +16,11 @@ from .equation.compiled import on_host
 from .equation.core import EXACT, MISSING
 from .equation.dataset import observed_leaves
 from .equation.inverse import carried_noise
+from .equation.status import Status, failure
 from .errors import FiducialError
 from .limits import MAX_RESULT_VALUES, check_limit
 from .problem import Problem
 from .samplers import sets
-from .samplers.draws import Status, failure
 from .samplers.run import Completed, along_aliases, complete
 from .structure.guarantees import guarantees
 

@@ -13,9 +13,9 @@ from numpyro import handlers
 from .calls import Call
 from .equation.core import Data, Equation
 from .equation.dataset import with_observed
+from .equation.status import Status
 from .errors import FiducialError
 from .inputs import as_key, clean
-from .samplers.draws import Status
 from .samplers.run import Completed, complete, run
 from .structure.record import Structure
 

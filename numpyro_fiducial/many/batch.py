@@ -9,10 +9,10 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from .. import posterior, results
+from ..equation.status import Status, failure
 from ..errors import FiducialError
 from ..problem import Declared, Problem
 from ..samplers.devices import map_structures
-from ..samplers.draws import Status, failure
 from ..samplers.run import Completed, complete, run
 from ..structure.record import Structure
 

@@ -16,12 +16,13 @@ from ..equation.arrays import in_pieces, namespace, running_maximum
 from ..equation.compiled import branch, kernel, on_host, repeat
 from ..equation.core import Data, Equation
 from ..equation.density import IMPOSSIBLE
+from ..equation.status import Status
 from ..structure.fit import Fit, climb
 from ..structure.record import Structure
 from . import adaptation, modes, targets
 from .adaptation import Block, Quality
 from .diagnostics import chains_pass
-from .draws import Draws, Status
+from .draws import Draws
 from .mixture import NUM_COMPONENTS, Mixture, propose, single, variates
 
 PILOT_SIZE = 1024

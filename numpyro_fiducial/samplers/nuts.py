@@ -14,12 +14,13 @@ from ..equation.compiled import batched, kernel, on_host, repeat
 from ..equation.core import Data, Equation, Values, located
 from ..equation.density import Jacobian, log_jacobian, log_likelihood, site_scales
 from ..equation.inverse import invert
+from ..equation.status import Status
 from ..limits import MAX_RESULT_VALUES, check_limit
 from ..structure.fit import climb
 from ..structure.latent import Block, Effects, LatentStructure, carried_at, given_data
 from ..structure.record import Structure
 from .diagnostics import chains_pass
-from .draws import Draws, Status
+from .draws import Draws
 
 WARMUP = 300
 MAX_TREE_DEPTH = 9

@@ -13,9 +13,10 @@ from ..equation.core import Data, Equation, Values, located
 from ..equation.implicit import num_elements
 from ..equation.inverse import invert
 from ..equation.noise import draw_pivots
+from ..equation.status import Status
 from ..structure.record import Structure
 from . import chain, nuts, sets, simple
-from .draws import Draws, Status
+from .draws import Draws
 
 NUM_CHECKED = 8
 LEAST_NUTS_UNKNOWNS = 8

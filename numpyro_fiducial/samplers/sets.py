@@ -17,6 +17,7 @@ from ..distributions.laws import Law
 from ..equation.compiled import kernel, on_host
 from ..equation.core import Data, Equation, Values
 from ..equation.search import unknowns_at
+from ..equation.status import Status
 from ..roots import solve_increasing
 from ..structure.counts import (
     GRID,
@@ -27,7 +28,7 @@ from ..structure.counts import (
     survey_counts,
 )
 from ..structure.record import Structure
-from .draws import Draws, Status
+from .draws import Draws
 
 
 def draw(structure: Structure, data: Data, key: Any, count: int) -> Draws:

@@ -23,8 +23,9 @@ from ..equation.search import (
     unknowns_at,
 )
 from ..equation.solve import residual
+from ..equation.status import Status
 from ..structure.record import Structure
-from .draws import Draws, Status
+from .draws import Draws
 
 NUM_CHECKED = 256
 MAX_ROUNDS = 400

@@ -13,9 +13,9 @@ from ..equation.core import Data, Equation, located
 from ..equation.density import Jacobian, site_scales
 from ..equation.inverse import carried_noise, closed_form
 from ..equation.noise import host_law
+from ..equation.status import Status, failure
 from ..errors import FiducialError
 from ..limits import MAX_DESIGN_ENTRIES, check_limit
-from ..samplers.draws import Status, failure
 from .aliases import find_aliases
 from .counts import classify_counts, is_discrete
 from .fit import Fit, climb, has_heavy_tails, stand_in

@@ -18,8 +18,8 @@ from ..equation.core import Data, Equation, Values
 from ..equation.density import Jacobian, log_noise_density, site_scales
 from ..equation.inverse import carried_noise
 from ..equation.noise import draw_pivots
+from ..equation.status import Status, failure
 from ..errors import FiducialError
-from ..samplers.draws import Status, failure
 from .fit import PROBE_KEY, Objective, stand_in, standardized
 from .record import Geometry, Structure
 from .starts import best_of_many, settle

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ..equation.core import EXACT, MISSING
-from ..samplers import simple
-from ..samplers.draws import Status
-from .orbits import KEY
-from .record import Structure
+from .equation.core import EXACT, MISSING
+from .equation.status import Status
+from .samplers import simple
+from .structure.orbits import KEY
+from .structure.record import Structure
 
 _KINDS = {
     "simple": "Each draw of the noise is solved for the unknowns.",
