@@ -151,7 +151,7 @@ def climb(
 ) -> Fit:
     """Step uphill until the gain is small next to the fiducial's own spread. Traceable."""
 
-    movable = np.broadcast_to(objective.movable, np.shape(start))
+    movable = objective.movable & np.ones(np.shape(start), bool)
     objective = objective._replace(anchor=start, movable=movable)
 
     def step(fit: Fit) -> Fit:
