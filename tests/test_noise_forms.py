@@ -66,7 +66,10 @@ def blocked(model, size=SIZE):
 @pytest.mark.parametrize("name", FORMS)
 def test_noise_and_determinant_are_recovered(name):
     form, law, num_stages, affine = FORMS[name]
-    z, noise = np.array([0.6, 0.4]), np.random.default_rng(1).permutation(np.linspace(-1.6, 2.4, SIZE))
+    z, noise = (
+        np.array([0.6, 0.4]),
+        np.random.default_rng(1).permutation(np.linspace(-1.6, 2.4, SIZE)),
+    )
     noise = noise if law is None else (1 + np.tanh(noise)) / 2
     with jax.enable_x64(True):
         equation, data = blocked(model_of(form, law))
