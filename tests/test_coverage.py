@@ -216,6 +216,24 @@ def test_type_ii_censoring_with_masks_that_change():
     assert tails.std() < 0.03
 
 
+def test_random_effects_are_simulated_with_the_data():
+    def groups(group, y=None):
+        mu = numpyro.param("mu", 0.0)
+        sigma = numpyro.param("sigma", 1.0, constraint=constraints.positive)
+        effects = numpyro.sample("effects", dist.Normal(0.0, 10.0).expand([3]))
+        means = numpyro.deterministic("means", mu + effects)
+        with numpyro.plate("point", len(group)):
+            numpyro.sample("y", dist.Normal(means[group], sigma), obs=y)
+
+    truth, group = {"mu": 0.0, "sigma": 0.1}, np.repeat(np.arange(3), 4)
+    study = nf.coverage(
+        nf.FiducialModel(groups), 9, truth, group, num_datasets=12, quantities="means", levels=0.9
+    )
+    assert not study.failed.any()
+    assert study.width.max() < 1 < study.true_value.std("dataset").min()
+    assert_share(study.coverage.sel(side="both").mean().item(), 0.9, 36)
+
+
 def leaky(y):
     mu = numpyro.param("mu", 0.0)
     numpyro.sample("y", dist.Normal(mu, y.std()), obs=y)
