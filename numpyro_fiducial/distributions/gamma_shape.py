@@ -5,6 +5,7 @@ g(a + s) / g(a), with g(z) = n^(nz) Γ(z)^n / Γ(nz). Its CDF is an integral alo
 through the saddle point, and that path depends on W and n but not on a.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -81,8 +82,8 @@ def _quantile(q: Any, statistic: float, n: float, upper: bool) -> Any:
 
 
 FAMILY = Family(
-    cdf=lambda x, *shape: _tail(x, *shape, upper=False),
-    sf=lambda x, *shape: _tail(x, *shape, upper=True),
-    ppf=lambda q, *shape: _quantile(q, *shape, upper=False),
-    isf=lambda q, *shape: _quantile(q, *shape, upper=True),
+    cdf=partial(_tail, upper=False),
+    sf=partial(_tail, upper=True),
+    ppf=partial(_quantile, upper=False),
+    isf=partial(_quantile, upper=True),
 )

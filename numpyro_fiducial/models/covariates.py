@@ -87,7 +87,8 @@ class CovariateModel(ready.ReadyModel):
     """A ready model that takes `y`, and perhaps `X`."""
 
     def __init__(self, fn: Callable[..., Any], **options: Any) -> None:
-        super().__init__(fn, **({"prepare": prepare, "dims": {"beta": [COEFFICIENT]}} | options))
+        options.setdefault("prepare", prepare)
+        super().__init__(fn, dims={"beta": [COEFFICIENT]}, **options)
 
     def predict(self, rng_key: Any, idata: Any, /, *args: Any, X: Any = None, **kwargs: Any) -> Any:
         """New observations: `size` of them, or one at each row of `X`, matched by column name."""

@@ -51,7 +51,7 @@ def _read_together(readings: Mapping[str, Any]) -> dict[str, Any]:
         raise FiducialError(f"The joint inputs {list(readings)} need equally many readings.")
     means = np.array([_read(*pair)["mean"] for pair in zip(readings, columns, strict=True)])
     size = len(columns[0])
-    factor = np.linalg.qr(np.column_stack(columns) - means, mode="r").T
+    factor = np.transpose(np.linalg.qr(np.column_stack(columns) - means, mode="r"))
     return {"mean": means, "factor": factor / np.sqrt(size * (size - 1)), "df": size - 1.0}
 
 
@@ -86,7 +86,7 @@ class Measurement(ready.ReadyModel):
 
     def _inputs(self, data: Mapping[str, Any]) -> dict[str, Any]:
         """Declare each uncertain input as an unknown, with its own equations."""
-        inputs = {}
+        inputs: dict[str, Any] = {}
         for name, given in data.items():
             if name == JOINT:
                 inputs |= self._joint_inputs(**given)
@@ -153,7 +153,8 @@ class Measurement(ready.ReadyModel):
 
     def _first_order(self, idata: Any) -> tuple[dict[str, Any], dict[str, Any], list[Any]]:
         """The outputs and their slopes at the estimates; each source's inputs, factor and df."""
-        estimates, sources = {}, []
+        estimates: dict[str, Any] = {}
+        sources = []
         for name, given in calls.restore(idata).kwargs.items():
             if name == JOINT:
                 estimates |= dict(zip(self.joint, given["mean"], strict=True))
@@ -168,7 +169,8 @@ class Measurement(ready.ReadyModel):
             sources.append(([name], np.reshape(spread, (1, 1)), np.inf))
         point = {name: np.float64(value) for name, value in estimates.items()}
         evaluate = jax.jit(lambda at: (self._outputs(at), jax.jacfwd(self._outputs)(at)))
-        return *jax.device_get(evaluate(point)), sources
+        values, slopes = jax.device_get(evaluate(point))
+        return values, slopes, sources
 
     @in_float64
     def budget(self, idata: Any) -> Any:
