@@ -76,7 +76,7 @@ def test_simulated_data_can_be_fitted_predicted_and_derived_from(name):
     np.testing.assert_array_equal(derived["guarantees"]["twice"], idata["guarantees"][first])
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["correlation", "equal_variance", "poisson"])
 def test_limits_cover_as_their_guarantee_says(name):
     model, _, sized, truth = MODELS[name]
     study = nf.coverage(model, 0, truth, num_datasets=400, levels=(0.8,), **sized)

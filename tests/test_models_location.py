@@ -80,8 +80,11 @@ def test_location_scale_matches_reference(name):
     assert_mean(mu, values["mu_mean"])
     assert_mean(sigma, values["sigma_mean"])
     assert_action(idata, "sigma", "log", values["sigma_action_loss14"])
-    # With Cauchy noise these two averages have no variance, and so no Monte Carlo error.
-    if inputs["noise"] != "cauchy":
+    if name.endswith("two_clusters"):
+        # The mean of 1 / sigma² rests on scales so small and rare that draws cannot find it.
+        with pytest.raises(nf.FiducialError, match="inverse square"):
+            nf.decide(idata, "sigma", loss="relative")
+    else:
         assert_action(idata, "sigma", "relative", values["sigma_action_loss13"])
         assert_mean((mu - values["mu_action_scaled_squared_loss"]) / sigma**2, 0)
     assert guarantee(idata, "mu") == guarantee(idata, "sigma") == "exact"
