@@ -37,8 +37,8 @@ def precisions(n: int) -> dict[str, dict[str, Any]]:
 
 def extremes(model: nf.FiducialModel, **others: float) -> Study:
     """The shape, and the level that one value in a hundred exceeds."""
-    quantities = {"shape": lambda p: p["shape"], "99% point": nf.quantile(0.99)}
-    return Study(model, quantities, varying("shape", (-0.2, 0.2), scale=1, **others), share=0.1)
+    quantities = {"tail shape": lambda p: p["shape"], "99% point": nf.quantile(0.99)}
+    return Study(model, quantities, varying("shape", (-0.2, 0.2), scale=1, **others), share=1 / 6)
 
 
 models, between = nf.models, varying("sigma_between", (0.1, 0.5, 2), mu=0, sigma=1)

@@ -58,5 +58,5 @@ idata = model.sample(
     level={"mean": np.mean(monitor), "se": fit.stderr * np.std(reference), "df": size - 2},
     slope={"mean": fit.slope, "se": fit.stderr, "df": size - 2},
 )
-print(model.report(idata), end="\n\n")
+print(model.report(idata).to_string(), end="\n\n")
 print(model.budget(idata))
