@@ -1,12 +1,12 @@
 """Fiducial inference on JAX, NumPyro and ArviZ."""
 
-from . import bartlett, distributions, losses, models
-from .decisions import compare, decide, interval, pvalue, summary
-from .derived import exceedance, quantile
-from .errors import FiducialError, FiducialWarning
-from .explanation import Explanation
-from .model import FiducialModel
-from .plots import (
+from numpyro_fiducial import bartlett, distributions, losses, models
+from numpyro_fiducial.decisions import compare, decide, interval, pvalue, summary
+from numpyro_fiducial.derived import exceedance, quantile
+from numpyro_fiducial.errors import FiducialError, FiducialWarning
+from numpyro_fiducial.explanation import Explanation
+from numpyro_fiducial.model import FiducialModel
+from numpyro_fiducial.plots import (
     plot_compare,
     plot_confidence_curve,
     plot_coverage,
@@ -18,10 +18,10 @@ from .plots import (
     plot_region,
     plot_risk,
 )
-from .primitives import observe
-from .region import Region
-from .studies import coverage, frequentist_risk
-from .version import __version__
+from numpyro_fiducial.primitives import observe
+from numpyro_fiducial.region import Region
+from numpyro_fiducial.studies import coverage, frequentist_risk
+from numpyro_fiducial.version import __version__
 
 __all__ = [
     "Explanation",

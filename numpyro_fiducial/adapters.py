@@ -14,12 +14,12 @@ from numpyro.distributions import Distribution, biject_to, constraints
 from numpyro.primitives import Messenger
 from numpyro.util import identity
 
-from .distributions.standard import unwrap
-from .equation.graph import Graph, take_apart
-from .equation.sites import HANDLER_LOCK
-from .errors import FiducialError
-from .inputs import clean
-from .primitives import Generated, observe
+from numpyro_fiducial.distributions.standard import unwrap
+from numpyro_fiducial.equation.graph import Graph, take_apart
+from numpyro_fiducial.equation.sites import HANDLER_LOCK
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.inputs import clean
+from numpyro_fiducial.primitives import Generated, observe
 
 
 def from_function(

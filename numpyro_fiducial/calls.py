@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from . import results
-from .equation.core import Equation
-from .equation.program import trace_program
-from .errors import FiducialError
-from .inputs import check_aligned, clean
+from numpyro_fiducial import results
+from numpyro_fiducial.equation.core import Equation
+from numpyro_fiducial.equation.program import trace_program
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.inputs import check_aligned, clean
 
 
 @dataclass(frozen=True)

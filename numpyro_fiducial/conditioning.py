@@ -17,17 +17,17 @@ from jax import Array
 from numpyro import handlers
 from numpyro.distributions import biject_to, constraints
 
-from .calls import Call
-from .equation.compiled import kernel, on_host
-from .equation.core import Data, Equation, Values
-from .equation.dataset import bind, with_observed
-from .equation.density import Jacobian, log_jacobian, site_scales
-from .equation.inverse import carried_noise
-from .errors import FiducialError
-from .options import Bound, bind_function
-from .roots import solve_increasing
-from .structure.classify import classify, classify_with_factor
-from .structure.record import Structure
+from numpyro_fiducial.calls import Call
+from numpyro_fiducial.equation.compiled import kernel, on_host
+from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.equation.dataset import bind, with_observed
+from numpyro_fiducial.equation.density import Jacobian, log_jacobian, site_scales
+from numpyro_fiducial.equation.inverse import carried_noise
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.options import Bound, bind_function
+from numpyro_fiducial.roots import solve_increasing
+from numpyro_fiducial.structure.classify import classify, classify_with_factor
+from numpyro_fiducial.structure.record import Structure
 
 
 class Conditioned:

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from . import results
-from .calls import Call
-from .decisions.variables import Draws, Variable
-from .decisions.vectorize import Batch, Vectorized, selection
-from .equation.core import Values
-from .errors import FiducialError
-from .gaussian import least_squares, linear_laws
-from .inputs import check_probability, clean
-from .population import Population
-from .structure.guarantees import Target, judge, model_targets, model_variables
-from .structure.record import Structure
+from numpyro_fiducial import results
+from numpyro_fiducial.calls import Call
+from numpyro_fiducial.decisions.variables import Draws, Variable
+from numpyro_fiducial.decisions.vectorize import Batch, Vectorized, selection
+from numpyro_fiducial.equation.core import Values
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.gaussian import least_squares, linear_laws
+from numpyro_fiducial.inputs import check_probability, clean
+from numpyro_fiducial.population import Population
+from numpyro_fiducial.structure.guarantees import Target, judge, model_targets, model_variables
+from numpyro_fiducial.structure.record import Structure
 
 Arrays = dict[str, np.ndarray]
 

@@ -17,17 +17,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .distributions.standard import bounds
-from .equation.arrays import next_key
-from .equation.compiled import MAX_BATCH_ELEMENTS, kernel, on_host
-from .equation.core import EXACT, MISSING, Data, Equation, Values
-from .equation.density import log_likelihood
-from .equation.implicit import num_elements
-from .equation.noise import draw_pivots
-from .samplers.draws import Draws
-from .structure.fit import PROBE_KEY, STEP_LENGTHS
-from .structure.latent import Block, Effects, LatentStructure, given_data, residuals
-from .structure.record import Structure
+from numpyro_fiducial.distributions.standard import bounds
+from numpyro_fiducial.equation.arrays import next_key
+from numpyro_fiducial.equation.compiled import MAX_BATCH_ELEMENTS, kernel, on_host
+from numpyro_fiducial.equation.core import EXACT, MISSING, Data, Equation, Values
+from numpyro_fiducial.equation.density import log_likelihood
+from numpyro_fiducial.equation.implicit import num_elements
+from numpyro_fiducial.equation.noise import draw_pivots
+from numpyro_fiducial.samplers.draws import Draws
+from numpyro_fiducial.structure.fit import PROBE_KEY, STEP_LENGTHS
+from numpyro_fiducial.structure.latent import Block, Effects, LatentStructure, given_data, residuals
+from numpyro_fiducial.structure.record import Structure
 
 # A boundary this many standard deviations from the median is excluded at any level.
 OUT_OF_REACH = 12.0

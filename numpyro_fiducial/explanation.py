@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from .equation.core import EXACT, MISSING
-from .equation.status import Status
-from .samplers import simple
-from .structure.orbits import KEY
-from .structure.record import Structure
+from numpyro_fiducial.equation.core import EXACT, MISSING
+from numpyro_fiducial.equation.status import Status
+from numpyro_fiducial.samplers import simple
+from numpyro_fiducial.structure.orbits import KEY
+from numpyro_fiducial.structure.record import Structure
 
 _KINDS = {
     "simple": "Each draw of the noise is solved for the unknowns.",

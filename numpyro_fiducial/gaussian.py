@@ -8,14 +8,14 @@ import numpyro.distributions as dist
 import scipy.linalg
 from scipy import special
 
-from .distributions.laws import Law
-from .equation.compiled import on_host
-from .equation.core import EXACT, MISSING, Data, Equation, Values
-from .equation.inverse import by_row
-from .equation.noise import host_law
-from .structure.orbits import pivots_at
-from .structure.order import EPS, full_coordinates, unknowns_at
-from .structure.record import Structure
+from numpyro_fiducial.distributions.laws import Law
+from numpyro_fiducial.equation.compiled import on_host
+from numpyro_fiducial.equation.core import EXACT, MISSING, Data, Equation, Values
+from numpyro_fiducial.equation.inverse import by_row
+from numpyro_fiducial.equation.noise import host_law
+from numpyro_fiducial.structure.orbits import pivots_at
+from numpyro_fiducial.structure.order import EPS, full_coordinates, unknowns_at
+from numpyro_fiducial.structure.record import Structure
 
 NUM_CHECKS = 4
 

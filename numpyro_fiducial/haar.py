@@ -16,18 +16,18 @@ from numpyro import handlers
 from numpyro.distributions import Delta, Distribution, ImproperUniform, constraints
 from numpyro.infer import init_to_uniform
 
-from .equation.compiled import kernel, on_host
-from .equation.core import Data, Equation, Values
-from .equation.dataset import equation_of, read_data
-from .equation.density import Jacobian, log_jacobian, log_likelihood, site_scales
-from .equation.inverse import carried_noise, closed_form, invert
-from .equation.program import Leaves, Program, trace_program
-from .errors import FiducialError
-from .likelihood import event_dim, pointwise
-from .samplers.run import run
-from .simulation import forward_equation, noise_law, sample_noise, site_names
-from .structure.fit import PROBE_KEY
-from .structure.record import Structure
+from numpyro_fiducial.equation.compiled import kernel, on_host
+from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.equation.dataset import equation_of, read_data
+from numpyro_fiducial.equation.density import Jacobian, log_jacobian, log_likelihood, site_scales
+from numpyro_fiducial.equation.inverse import carried_noise, closed_form, invert
+from numpyro_fiducial.equation.program import Leaves, Program, trace_program
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.likelihood import event_dim, pointwise
+from numpyro_fiducial.samplers.run import run
+from numpyro_fiducial.simulation import forward_equation, noise_law, sample_noise, site_names
+from numpyro_fiducial.structure.fit import PROBE_KEY
+from numpyro_fiducial.structure.record import Structure
 
 
 def bayesian_model(

@@ -8,17 +8,17 @@ import jax
 import numpy as np
 from jax import Array
 
-from . import results
-from .equation import density
-from .equation.arrays import in_pieces
-from .equation.compiled import MAX_BATCH_ELEMENTS, kernel
-from .equation.core import Data, Equation, Values
-from .equation.implicit import num_elements
-from .equation.inverse import carried_noise
-from .errors import FiducialError
-from .limits import MAX_RESULT_VALUES, check_limit
-from .stored import recall, stored_noise, stored_unknowns
-from .structure.record import Structure
+from numpyro_fiducial import results
+from numpyro_fiducial.equation import density
+from numpyro_fiducial.equation.arrays import in_pieces
+from numpyro_fiducial.equation.compiled import MAX_BATCH_ELEMENTS, kernel
+from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.equation.implicit import num_elements
+from numpyro_fiducial.equation.inverse import carried_noise
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.limits import MAX_RESULT_VALUES, check_limit
+from numpyro_fiducial.stored import recall, stored_noise, stored_unknowns
+from numpyro_fiducial.structure.record import Structure
 
 
 def log_likelihood(structure: Structure, idata: results.InferenceData) -> results.InferenceData:

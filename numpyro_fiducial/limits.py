@@ -1,6 +1,6 @@
 """The sizes beyond which a call is refused before it allocates."""
 
-from .errors import FiducialError
+from numpyro_fiducial.errors import FiducialError
 
 MAX_OBSERVATIONS = 10_000_000
 MAX_UNKNOWNS = 1_000

@@ -8,24 +8,33 @@ from typing import Any
 import jax
 import numpy as np
 
-from . import adapters, calls, derived, haar, likelihood, options, posterior, simulation
-from .calls import Call
-from .conditioning import Conditioned, classify_model
-from .equation.core import Data, Equation
-from .equation.dataset import bind, observed_leaves
-from .equation.program import Program
-from .errors import FiducialError
-from .explanation import Explanation, explain
-from .inputs import as_key, check_aligned, check_count, check_probability, clean
-from .many.sampling import sample_many
-from .problem import Declared, Problem, Sampler, with_statistics
-from .region import region
-from .results import InferenceData
-from .settings import in_float64
-from .structure.classify import classify
-from .structure.counts import is_discrete
-from .structure.record import Structure
-from .tolerance import tolerance_interval
+from numpyro_fiducial import (
+    adapters,
+    calls,
+    derived,
+    haar,
+    likelihood,
+    options,
+    posterior,
+    simulation,
+)
+from numpyro_fiducial.calls import Call
+from numpyro_fiducial.conditioning import Conditioned, classify_model
+from numpyro_fiducial.equation.core import Data, Equation
+from numpyro_fiducial.equation.dataset import bind, observed_leaves
+from numpyro_fiducial.equation.program import Program
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.explanation import Explanation, explain
+from numpyro_fiducial.inputs import as_key, check_aligned, check_count, check_probability, clean
+from numpyro_fiducial.many.sampling import sample_many
+from numpyro_fiducial.problem import Declared, Problem, Sampler, with_statistics
+from numpyro_fiducial.region import region
+from numpyro_fiducial.results import InferenceData
+from numpyro_fiducial.settings import in_float64
+from numpyro_fiducial.structure.classify import classify
+from numpyro_fiducial.structure.counts import is_discrete
+from numpyro_fiducial.structure.record import Structure
+from numpyro_fiducial.tolerance import tolerance_interval
 
 SAMPLING_OPTIONS = ("num_samples", "num_chains", "precision", "keep_noise", "progress_bar")
 

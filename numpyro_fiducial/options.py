@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .calls import Call
-from .equation import implicit
-from .equation.compiled import batched, kernel, on_host
-from .equation.core import Data, Equation, Values
-from .equation.dataset import describe_row
-from .equation.density import log_likelihood
-from .equation.graph import Graph, fingerprint
-from .equation.inverse import carried_noise, closed_form
-from .equation.noise import draw_pivots
-from .errors import FiducialError
-from .limits import MAX_DENSE_NOISE, check_limit
-from .structure.record import Structure
+from numpyro_fiducial.calls import Call
+from numpyro_fiducial.equation import implicit
+from numpyro_fiducial.equation.compiled import batched, kernel, on_host
+from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.equation.dataset import describe_row
+from numpyro_fiducial.equation.density import log_likelihood
+from numpyro_fiducial.equation.graph import Graph, fingerprint
+from numpyro_fiducial.equation.inverse import carried_noise, closed_form
+from numpyro_fiducial.equation.noise import draw_pivots
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.limits import MAX_DENSE_NOISE, check_limit
+from numpyro_fiducial.structure.record import Structure
 
 NUM_PROBES = 64
 MAX_SIMULATIONS = 8192

@@ -12,21 +12,21 @@ from jax import Array
 from numpyro.distributions import Normal
 from scipy import special
 
-from . import results
-from .calls import Call
-from .distributions.tails import from_logit, logit
-from .equation.arrays import in_pieces, take
-from .equation.compiled import MAX_BATCH_ELEMENTS, kernel, on_host
-from .equation.core import Data, Equation, Values
-from .equation.noise import host_law
-from .equation.program import Leaves, trace_program
-from .equation.symbolic import find_steps, undo
-from .errors import FiducialError
-from .gaussian import is_standard_normal
-from .limits import check_limit
-from .roots import solve_increasing
-from .simulation import forward_equation
-from .stored import stored_unknowns
+from numpyro_fiducial import results
+from numpyro_fiducial.calls import Call
+from numpyro_fiducial.distributions.tails import from_logit, logit
+from numpyro_fiducial.equation.arrays import in_pieces, take
+from numpyro_fiducial.equation.compiled import MAX_BATCH_ELEMENTS, kernel, on_host
+from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.equation.noise import host_law
+from numpyro_fiducial.equation.program import Leaves, trace_program
+from numpyro_fiducial.equation.symbolic import find_steps, undo
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.gaussian import is_standard_normal
+from numpyro_fiducial.limits import check_limit
+from numpyro_fiducial.roots import solve_increasing
+from numpyro_fiducial.simulation import forward_equation
+from numpyro_fiducial.stored import stored_unknowns
 
 PIECE = 1024
 # Log odds at which the equation is checked to be monotone in its noise.

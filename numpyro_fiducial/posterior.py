@@ -9,20 +9,21 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from . import calls, results
-from .decisions.intervals import interval
-from .edges import edges
-from .equation.compiled import on_host
-from .equation.core import EXACT, MISSING
-from .equation.dataset import observed_leaves
-from .equation.inverse import carried_noise
-from .equation.status import Status, failure
-from .errors import FiducialError
-from .limits import MAX_RESULT_VALUES, check_limit
-from .problem import Problem
-from .samplers import sets
-from .samplers.run import Completed, along_aliases, complete
-from .structure.guarantees import guarantees
+from numpyro_fiducial import calls, results
+from numpyro_fiducial.decisions.intervals import interval
+from numpyro_fiducial.edges import edges
+from numpyro_fiducial.equation.compiled import on_host
+from numpyro_fiducial.equation.core import EXACT, MISSING
+from numpyro_fiducial.equation.dataset import observed_leaves
+from numpyro_fiducial.equation.inverse import carried_noise
+from numpyro_fiducial.equation.status import Status, failure
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.limits import MAX_RESULT_VALUES, check_limit
+from numpyro_fiducial.problem import Declared, Problem
+from numpyro_fiducial.samplers import sets
+from numpyro_fiducial.samplers.run import Completed, along_aliases, complete
+from numpyro_fiducial.structure.guarantees import guarantees
+from numpyro_fiducial.structure.record import Structure
 
 NUM_ALTERNATIVES = 16
 Labels = tuple[Mapping[str, Any], Mapping[str, Any]]
@@ -53,12 +54,8 @@ def sample(
             report=lambda share: bar.update(share - bar.n),
         )
 
-    def by_chain(arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        shaped = {name: np.array(value) for name, value in arrays.items()}
-        return {n: a.reshape(num_chains, num_samples, *a.shape[1:]) for n, a in shaped.items()}
-
     if done.status != Status.OK:
-        raise failure(problem.equation, int(done.status), by_chain(done.variables))
+        raise failure(problem.equation, int(done.status), _by_chain(done.variables, num_chains))
     structure, declared = problem.structure, problem.declared
     verdicts, reasons = problem_guarantees(problem)
     observed, sites = _observed(problem)
@@ -66,21 +63,13 @@ def sample(
     if problem.invariant is not None:
         constants["invariant"] = np.asarray(problem.invariant)
     interior = np.zeros(num_chains * num_samples, bool)
-    groups: dict[str, Any] = {
-        "posterior": by_chain(done.variables),
-        "sample_stats": by_chain({"on_boundary": interior} | done.draws.stats),
+    groups = groups_for_limits(structure, declared, done, num_chains) | {
+        "sample_stats": _by_chain({"on_boundary": interior} | done.draws.stats, num_chains),
         "observed_data": observed,
         "constant_data": constants,
         "guarantees": verdicts,
-        "noise": by_chain(done.noise),
-        "laws": dict(declared.laws),
-        "moments": dict(declared.moments),
+        "noise": _by_chain(done.noise, num_chains),
     }
-    if structure.route == "sets":
-        groups["laws"] = sets.laws(structure) | groups["laws"]
-        groups["bounds"] = by_chain(sets.variable_ends(structure, done.draws))
-    elif structure.route != "solve":
-        groups |= edges(structure, done.draws, done.variables)
     if structure.aliases is not None:
         groups["alternatives"] = _alternatives(problem, key, done, num_samples)
     dims, coords = labels
@@ -91,6 +80,26 @@ def sample(
         attrs=_attrs(problem, key, done) | {"arguments": arguments},
         variable_attrs={"guarantees": {name: {"reason": text} for name, text in reasons.items()}},
     )
+
+
+def groups_for_limits(
+    structure: Structure, declared: Declared, done: Completed, num_chains: int
+) -> dict[str, Any]:
+    """The groups of a result from which its limits are read."""
+    groups = {
+        "posterior": _by_chain(done.variables, num_chains),
+        "laws": dict(declared.laws),
+        "moments": dict(declared.moments),
+    }
+    if structure.route == "sets":
+        groups["laws"] = sets.laws(structure) | groups["laws"]
+        groups["bounds"] = _by_chain(sets.variable_ends(structure, done.draws), num_chains)
+    return groups | edges(structure, done.draws, done.variables)
+
+
+def _by_chain(arrays: Mapping[str, Any], num_chains: int) -> dict[str, np.ndarray]:
+    """Copies that the user may change, with chain and draw as their first axes."""
+    return {n: np.array(x).reshape(num_chains, -1, *x.shape[1:]) for n, x in arrays.items()}
 
 
 def problem_guarantees(problem: Problem) -> tuple[dict[str, Any], dict[str, str]]:

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 
-from .calls import Call
-from .equation.core import Data, Equation
-from .equation.dataset import with_observed
-from .equation.status import Status
-from .errors import FiducialError
-from .inputs import as_key, clean
-from .samplers.run import Completed, complete, run
-from .structure.record import Structure
+from numpyro_fiducial.calls import Call
+from numpyro_fiducial.equation.core import Data, Equation
+from numpyro_fiducial.equation.dataset import with_observed
+from numpyro_fiducial.equation.status import Status
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.inputs import as_key, clean
+from numpyro_fiducial.samplers.run import Completed, complete, run
+from numpyro_fiducial.structure.record import Kind, Structure
 
 
 class Declared(NamedTuple):
@@ -26,7 +26,7 @@ class Declared(NamedTuple):
     `laws` holds `Law.to_json()` strings, and `moments` the ends of the range of finite moments.
     """
 
-    kind: str | None = None
+    kind: Kind | None = None
     guarantees: Mapping[str, Any] = {}
     laws: Mapping[str, Any] = {}
     moments: Mapping[str, Any] = {}
@@ -57,7 +57,7 @@ class Problem:
     equation: Equation
     data: Data
     structure: Structure
-    kind: str
+    kind: Kind
     statistics: Callable[..., Any] | None = None
     solve: Any = None
     declared: Declared = field(default_factory=Declared)
@@ -128,7 +128,7 @@ class Sampler:
                 f"`observed` must be a dict with keys among {self.problem.equation.site_names}."
             )
         traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((key, dict(observed))))
-        if traced and not jax.config.jax_enable_x64:
+        if traced and not jax.enable_x64.value:
             raise FiducialError(
                 "The sampler is being traced in float32, which has already rounded its inputs. "
                 "Call `jax.jit` or `jax.vmap` of it inside `with jax.enable_x64(True):`."

@@ -12,23 +12,23 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
 
-from . import results
-from .decisions.display import Printable
-from .decisions.intervals import interval
-from .decisions.montecarlo import Sorted, mcse_of_mean
-from .equation import implicit
-from .equation.arrays import in_pieces
-from .equation.compiled import MAX_BATCH_ELEMENTS, kernel
-from .equation.core import Data, Equation, Values
-from .equation.density import log_likelihood
-from .equation.inverse import by_row, closed_form, invert, solved_noise
-from .equation.noise import draw_pivots, host_law
-from .errors import FiducialError
-from .inputs import check_probability, clean
-from .stored import stored_unknowns
-from .structure.guarantees import model_obstacle
-from .structure.orbits import KEY, make_probes
-from .structure.record import Structure
+from numpyro_fiducial import results
+from numpyro_fiducial.decisions.display import Printable
+from numpyro_fiducial.decisions.intervals import interval
+from numpyro_fiducial.decisions.montecarlo import Sorted, mcse_of_mean
+from numpyro_fiducial.equation import implicit
+from numpyro_fiducial.equation.arrays import in_pieces
+from numpyro_fiducial.equation.compiled import MAX_BATCH_ELEMENTS, kernel
+from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.equation.density import log_likelihood
+from numpyro_fiducial.equation.inverse import by_row, closed_form, invert, solved_noise
+from numpyro_fiducial.equation.noise import draw_pivots, host_law
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.inputs import check_probability, clean
+from numpyro_fiducial.stored import stored_unknowns
+from numpyro_fiducial.structure.guarantees import model_obstacle
+from numpyro_fiducial.structure.orbits import KEY, make_probes
+from numpyro_fiducial.structure.record import Structure
 
 PIECE = 1024
 NUM_PIVOTS = 2**16

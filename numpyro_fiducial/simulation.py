@@ -9,21 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import results
-from .calls import Call, restore
-from .distributions.standard import bounds
-from .equation.compiled import MAX_BATCH_ELEMENTS, kernel
-from .equation.core import Data, Equation, Values
-from .equation.dataset import is_leaky
-from .equation.noise import draw_pivots
-from .equation.program import Leaves, Program, trace_program
-from .errors import FiducialError
-from .inputs import clean
-from .limits import MAX_RESULT_VALUES, check_limit
-from .stored import Seen, recall, shared_noise, stored_unknowns
-from .structure.counts import parameter_names, read_limits, read_parameter
-from .structure.guarantees import predictive_guarantees
-from .structure.record import Structure
+from numpyro_fiducial import results
+from numpyro_fiducial.calls import Call, restore
+from numpyro_fiducial.distributions.standard import bounds
+from numpyro_fiducial.equation.compiled import MAX_BATCH_ELEMENTS, kernel
+from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.equation.dataset import is_leaky
+from numpyro_fiducial.equation.noise import draw_pivots
+from numpyro_fiducial.equation.program import Leaves, Program, trace_program
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.inputs import clean
+from numpyro_fiducial.limits import MAX_RESULT_VALUES, check_limit
+from numpyro_fiducial.stored import Seen, recall, shared_noise, stored_unknowns
+from numpyro_fiducial.structure.counts import parameter_names, read_limits, read_parameter
+from numpyro_fiducial.structure.guarantees import predictive_guarantees
+from numpyro_fiducial.structure.record import Structure
 
 # One seed gives unrelated noise to a fit, a simulation and a prediction.
 SIMULATION_STREAM, PREDICTION_STREAM = 0x51A1, 0x9ED1

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from . import results
-from .equation.core import Equation, Values
-from .equation.inverse import carried_noise
-from .equation.program import Leaves
-from .equation.symbolic import find_steps, undo
-from .errors import FiducialError
+from numpyro_fiducial import results
+from numpyro_fiducial.equation.core import Equation, Values
+from numpyro_fiducial.equation.inverse import carried_noise
+from numpyro_fiducial.equation.program import Leaves
+from numpyro_fiducial.equation.symbolic import find_steps, undo
+from numpyro_fiducial.errors import FiducialError
 
 
 class Seen(NamedTuple):

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from . import results
-from .calls import Call
-from .decisions.intervals import Interval, interval, tail_probability
-from .decisions.montecarlo import Sorted
-from .decisions.variables import Draws, Variable
-from .derived import derive, quantile
-from .errors import FiducialError
-from .gaussian import tolerance_limits
-from .inputs import check_probability
-from .population import Population
-from .structure.record import Structure
+from numpyro_fiducial import results
+from numpyro_fiducial.calls import Call
+from numpyro_fiducial.decisions.intervals import Interval, interval, tail_probability
+from numpyro_fiducial.decisions.montecarlo import Sorted
+from numpyro_fiducial.decisions.variables import Draws, Variable
+from numpyro_fiducial.derived import derive, quantile
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.gaussian import tolerance_limits
+from numpyro_fiducial.inputs import check_probability
+from numpyro_fiducial.population import Population
+from numpyro_fiducial.structure.record import Structure
 
 _LOWER, _UPPER = "lower tolerance end", "upper tolerance end"
 

@@ -10,8 +10,7 @@ from numpyro.distributions import constraints
 from scipy import integrate, stats
 
 import numpyro_fiducial as nf
-
-from .support import assert_law, assert_quantiles, draws
+from tests.support import assert_law, assert_quantiles, draws
 
 Y = np.array([2.6, 1.4])
 

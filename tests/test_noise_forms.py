@@ -14,8 +14,7 @@ from scipy import stats
 import numpyro_fiducial as nf
 from numpyro_fiducial.equation import implicit
 from numpyro_fiducial.equation.dataset import bind
-
-from .support import assert_law, draws
+from tests.support import assert_law, draws
 
 SIZE = 12
 ROWS = np.arange(SIZE)

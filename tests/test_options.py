@@ -10,8 +10,7 @@ from numpyro.distributions import constraints
 from scipy import stats
 
 import numpyro_fiducial as nf
-
-from .support import assert_law, draws
+from tests.support import assert_law, draws
 
 Y = np.array([12.1, 11.4, 13.0, 12.6, 11.9, 12.8])
 

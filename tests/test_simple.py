@@ -10,8 +10,7 @@ from numpyro.distributions import constraints
 from scipy import special, stats
 
 import numpyro_fiducial as nf
-
-from .support import assert_law, assert_quantiles, assert_share, draws
+from tests.support import assert_law, assert_quantiles, assert_share, draws
 
 SIZE = 4000
 

@@ -88,7 +88,7 @@ class TruncatedPareto(ExactDistribution):
         super().__init__(index, low, high, validate_args=validate_args)
         width = self.high - self.low
         if validate_args is not False and namespace(width) is np and np.any(width <= 0):
-            raise FiducialError(f"`TruncatedPareto` needs `low` < `high`; got {low} and {high}.")
+            raise FiducialError(f"`TruncatedPareto` needs `low` < `high`; got {low!s}, {high!s}.")
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
     def support(self) -> constraints.Constraint:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .compiled import is_traced, on_host
+from numpyro_fiducial.equation.compiled import is_traced, on_host
 
 
 def namespace(*values: Any) -> Any:

@@ -66,8 +66,8 @@ def branch(condition: Any, if_true: Callable[[], State], if_false: Callable[[], 
 def on_host(values: State) -> State:
     """NumPy arrays outside a trace, so that arithmetic between kernels compiles nothing."""
     leaves, tree = jax.tree.flatten(values)
-    return tree.unflatten(
-        [x if isinstance(x, jax.core.Tracer) else np.asarray(x)[()] for x in leaves]
+    return jax.tree.unflatten(
+        tree, [x if isinstance(x, jax.core.Tracer) else np.asarray(x)[()] for x in leaves]
     )
 
 

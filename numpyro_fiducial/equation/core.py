@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Logistic, biject_to, constraints
 
-from ..distributions.tails import from_logit, logit
-from ..errors import FiducialError
-from .graph import put_together
-from .program import Leaves, Program
+from numpyro_fiducial.distributions.tails import from_logit, logit
+from numpyro_fiducial.equation.graph import put_together
+from numpyro_fiducial.equation.program import Leaves, Program
+from numpyro_fiducial.errors import FiducialError
 
 Values = dict[str, Array]
 

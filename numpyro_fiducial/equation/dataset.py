@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var
 
-from ..errors import FiducialError
-from ..limits import MAX_OBSERVATIONS, MAX_UNKNOWNS, check_limit
-from .compiled import kernel
-from .core import EXACT, INTERVAL, LEFT, MISSING, RIGHT, Data, Equation
-from .program import Leaves, trace_program
+from numpyro_fiducial.equation.compiled import kernel
+from numpyro_fiducial.equation.core import EXACT, INTERVAL, LEFT, MISSING, RIGHT, Data, Equation
+from numpyro_fiducial.equation.program import Leaves, trace_program
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.limits import MAX_OBSERVATIONS, MAX_UNKNOWNS, check_limit
 
 INVALID = -1
 
@@ -140,7 +140,7 @@ def describe_column(equation: Equation, column: int) -> str:
 
 
 def _element(name: str, shape: tuple[int, ...], offset: int) -> str:
-    index = np.unravel_index(offset % int(np.prod(shape)), shape) if shape else ()
+    index: Any = np.unravel_index(offset % int(np.prod(shape)), shape) if shape else ()
     return f"{name}[{', '.join(map(str, index))}]" if shape else name
 
 
@@ -152,9 +152,9 @@ def _check_values(equation: Equation, data: Data) -> None:
             "the transformation that is applied to the data before `obs=`."
         )
     if data.status is not None and (data.status == INVALID).any():
-        row = describe_row(equation, int(np.argmin(data.status)))
+        entry = describe_row(equation, int(np.argmin(data.status)))
         raise FiducialError(
-            f"The censoring of {row} is contradictory. Flags must be True or False, at most one "
+            f"The censoring of {entry} is contradictory. Flags must be True or False, at most one "
             "may be True, and an interval must have its lower end first."
         )
 

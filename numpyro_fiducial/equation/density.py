@@ -6,9 +6,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..distributions.tails import log_cdf, log_sf
-from .core import EXACT, INTERVAL, LEFT, MISSING, RIGHT, Data, Equation, Values, located
-from .inverse import by_row, invert, solved_noise
+from numpyro_fiducial.distributions.tails import log_cdf, log_sf
+from numpyro_fiducial.equation.core import (
+    EXACT,
+    INTERVAL,
+    LEFT,
+    MISSING,
+    RIGHT,
+    Data,
+    Equation,
+    Values,
+    located,
+)
+from numpyro_fiducial.equation.inverse import by_row, invert, solved_noise
 
 # Log densities below this mark data that the unknowns cannot produce.
 IMPOSSIBLE = -1e100

@@ -171,7 +171,7 @@ def take_apart(value: Any, outputs: list[Any]) -> Template:
     elif isinstance(value, Distribution | Transform | Constraint) and vars(value):
         items = ((key, None if _is_backlink(value, key) else v) for key, v in vars(value).items())
     elif isinstance(value, Distribution | Transform | Constraint):
-        return Constant(type(value), value)
+        return Constant(_hashable(type(value)), value)
     elif isinstance(value, np.ndarray):
         return Constant(_hashable(value), value.copy())
     else:

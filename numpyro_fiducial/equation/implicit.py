@@ -14,13 +14,13 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import biject_to
 
-from ..errors import FiducialError
-from ..roots import solve_increasing
-from .compiled import batched, kernel
-from .core import Data, Equation, Values
-from .dataset import describe_row
-from .noise import draw_pivots
-from .sparsity import Blocks, arrange, find_entries, match_rows
+from numpyro_fiducial.equation.compiled import batched, kernel
+from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.equation.dataset import describe_row
+from numpyro_fiducial.equation.noise import draw_pivots
+from numpyro_fiducial.equation.sparsity import Blocks, arrange, find_entries, match_rows
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.roots import solve_increasing
 
 MAX_STEPS = 100
 # Where the search starts, in unconstrained noise: not at 0, where u³ has no slope.

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from . import implicit
-from .core import Data, Equation, Values
-from .symbolic import Step, find_steps, undo
+from numpyro_fiducial.equation import implicit
+from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.equation.symbolic import Step, find_steps, undo
 
 
 class Plan(NamedTuple):

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..distributions.host import host_sampler
-from ..errors import FiducialError
-from .compiled import kernel
-from .core import LOGISTIC, Data, Equation, Values
-from .graph import output_indices, put_together
+from numpyro_fiducial.distributions.host import host_sampler
+from numpyro_fiducial.equation.compiled import kernel
+from numpyro_fiducial.equation.core import LOGISTIC, Data, Equation, Values
+from numpyro_fiducial.equation.graph import output_indices, put_together
+from numpyro_fiducial.errors import FiducialError
 
 
 def draw_pivots(

@@ -12,9 +12,17 @@ import numpy as np
 from jax.extend.core import Var
 from numpyro.distributions import Distribution
 
-from ..errors import FiducialError
-from .graph import Atom, Graph, Template, fingerprint, output_indices, put_together, take_apart
-from .sites import Sites, read_sites
+from numpyro_fiducial.equation.graph import (
+    Atom,
+    Graph,
+    Template,
+    fingerprint,
+    output_indices,
+    put_together,
+    take_apart,
+)
+from numpyro_fiducial.equation.sites import Sites, read_sites
+from numpyro_fiducial.errors import FiducialError
 
 MAX_PROGRAMS = 32
 ROLES = ("constraint", "guess", "law", "noise", "generated", "observed", "flags", "variable")
@@ -121,11 +129,11 @@ def trace_program(
     traced = {i: leaf for i, leaf in enumerate(flat) if isinstance(leaf, np.ndarray | jax.Array)}
 
     def trace(inputs: dict[str, Any]) -> tuple[Any, Sites, dict[str, dict[str, Template]]]:
-        found = []
+        found: list[Any] = []
 
         def run(arrays: list[Any], values: list[Any]) -> list[Any]:
             supplied = dict(zip(traced, arrays, strict=True))
-            a, k = tree.unflatten(supplied.get(i, leaf) for i, leaf in enumerate(flat))
+            a, k = jax.tree.unflatten(tree, [supplied.get(i, x) for i, x in enumerate(flat)])
             by_name = dict(zip(inputs, values, strict=True))
             sites = read_sites(lambda: fn(*a, **k), by_name, simulated)
             outputs: list[Any] = []
@@ -142,7 +150,7 @@ def trace_program(
 
     # The sites' shapes take a trace of their own, so they are remembered and then confirmed.
     signature = tuple(_signature(leaf) for leaf in flat)
-    layout_key = (id(fn), tree, signature, simulated is None, jax.config.jax_enable_x64)
+    layout_key = (id(fn), tree, signature, simulated is None, jax.enable_x64.value)
     closed = None
     if (layout := _layouts.get(layout_key)) is not None:
         try:
@@ -170,7 +178,7 @@ def trace_program(
     return program, (*constants, *traced.values())
 
 
-def _signature(leaf: Any) -> Hashable:
+def _signature(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray | jax.Array):
         return leaf.shape, leaf.dtype
     return leaf if isinstance(leaf, int | str) else type(leaf)
@@ -208,7 +216,7 @@ def _exercise_foreign_laws(sites: Sites) -> list[Any]:
 
 def _holds_stale_precision(closed: Any) -> bool:
     """JAX remembers the precision in which it first met a NumPy array, while a trace holds it."""
-    other = np.float32 if jax.config.jax_enable_x64 else np.float64
+    other = np.float32 if jax.enable_x64.value else np.float64
     return any(not isinstance(c, jax.Array) and c.dtype == other for c in closed.consts)
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution, biject_to
 
-from ..roots import solve_increasing
-from .arrays import in_pieces, namespace, take
-from .compiled import MAX_BATCH_ELEMENTS, batched, kernel, on_host, repeat
-from .core import Data, Equation, Values
-from .solve import follow, residual, solve
+from numpyro_fiducial.equation.arrays import in_pieces, namespace, take
+from numpyro_fiducial.equation.compiled import MAX_BATCH_ELEMENTS, batched, kernel, on_host, repeat
+from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.equation.solve import follow, residual, solve
+from numpyro_fiducial.roots import solve_increasing
 
 PIECE = 512
 MAX_RETRIES = 4

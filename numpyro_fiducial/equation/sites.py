@@ -11,9 +11,9 @@ import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.distributions import constraints
 
-from ..distributions.standard import split, unwrap
-from ..errors import FiducialError
-from ..primitives import Generated, generating
+from numpyro_fiducial.distributions.standard import split, unwrap
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.primitives import Generated, generating
 
 # NumPyro keeps one stack of handlers for all threads.
 HANDLER_LOCK = threading.RLock()

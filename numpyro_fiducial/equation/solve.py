@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..distributions.tails import logit
-from .core import Data, Equation, Values
-from .inverse import closed_form
-from .symbolic import Step, undo
+from numpyro_fiducial.distributions.tails import logit
+from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.equation.inverse import closed_form
+from numpyro_fiducial.equation.symbolic import Step, undo
 
 MAX_STEPS = 120
 LEAST_DAMPING = 1e-14

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..limits import MAX_DENSE_NOISE, check_limit
+from numpyro_fiducial.limits import MAX_DENSE_NOISE, check_limit
 
 # Columns that are equal modulo one of these primes are probed together.
 NUM_COLOURS = (1, 2, 3, 5, 7, 13, 31, 67)

@@ -3,8 +3,8 @@
 from enum import IntEnum
 from typing import Any
 
-from ..errors import FiducialError
-from .core import Equation
+from numpyro_fiducial.equation.core import Equation
+from numpyro_fiducial.errors import FiducialError
 
 
 class Status(IntEnum):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn, Var
 
-from .graph import Atom, Graph
+from numpyro_fiducial.equation.graph import Atom, Graph
 
 # Each rule maps an operation's result, and its other operand, to the operand that holds the
 # noise and the log of the inverse's absolute slope. NaN means that no operand gives the result.
@@ -70,7 +70,8 @@ def find_steps(graph: Graph, output: Atom, noise: Var) -> list[Step] | None:
             return None
         output = eqn.invars[holders[0]]
         other = eqn.invars[1 - holders[0]] if len(eqn.invars) == 2 else None
-        steps.append(Step(RULES[eqn.primitive.name][holders[0]], other, output.aval.shape))
+        shape = output.aval.shape  # type: ignore[attr-defined]
+        steps.append(Step(RULES[eqn.primitive.name][holders[0]], other, shape))
     return steps
 
 

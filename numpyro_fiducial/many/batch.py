@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from .. import posterior, results
-from ..equation.status import Status, failure
-from ..errors import FiducialError
-from ..problem import Declared, Problem
-from ..samplers.devices import map_structures
-from ..samplers.run import Completed, complete, run
-from ..structure.record import Structure
+from numpyro_fiducial import posterior, results
+from numpyro_fiducial.equation.status import Status, failure
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.problem import Declared, Problem
+from numpyro_fiducial.samplers.devices import map_structures
+from numpyro_fiducial.samplers.run import Completed, complete, run
+from numpyro_fiducial.structure.record import Structure
 
 DATASET = "dataset"
 SITE_ARGUMENT = "site_values"

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .. import results
-from ..calls import Call
-from ..errors import FiducialError, FiducialWarning
-from ..limits import MAX_RESULT_VALUES, check_limit
-from ..problem import Problem
-from .batch import (
+from numpyro_fiducial import results
+from numpyro_fiducial.calls import Call
+from numpyro_fiducial.errors import FiducialError, FiducialWarning
+from numpyro_fiducial.limits import MAX_RESULT_VALUES, check_limit
+from numpyro_fiducial.many.batch import (
     DATASET,
     Groups,
     corner,
@@ -24,7 +23,8 @@ from .batch import (
     stack,
     under_handler,
 )
-from .padding import masked, pad
+from numpyro_fiducial.many.padding import masked, pad
+from numpyro_fiducial.problem import Problem
 
 CHUNK = 256
 # So few shapes are cheaper to compile than to pad, and keep a model's short routes.

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from ..decisions.display import digits
+from numpyro_fiducial.decisions.display import digits
 
 if TYPE_CHECKING:
     import matplotlib.axes

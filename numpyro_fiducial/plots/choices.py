@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ..decisions import decide, interval
-from ..decisions.tails import thinned
-from ..decisions.variables import Draws, Var
-from ..errors import FiducialError
-from ..inputs import check_choice
-from ..results import InferenceData
-from .canvas import GREY, Axes, axes, finish, number, plain
+from numpyro_fiducial.decisions import decide, interval
+from numpyro_fiducial.decisions.tails import thinned
+from numpyro_fiducial.decisions.variables import Draws, Var
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.inputs import check_choice
+from numpyro_fiducial.plots.canvas import GREY, Axes, axes, finish, number, plain
+from numpyro_fiducial.results import InferenceData
 
 _MARKERS = "osD^vP"
 

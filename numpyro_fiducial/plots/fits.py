@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from .. import calls, results
-from ..decisions import interval
-from ..decisions.intervals import tail_probability
-from ..derived import quantile
-from ..equation.core import LEFT, MISSING, RIGHT
-from ..equation.dataset import bind
-from ..errors import FiducialError
-from ..inputs import check_choice, clean
-from ..model import FiducialModel, in_float64
-from ..population import Population
-from ..results import InferenceData
-from .canvas import Axes, add_headroom, axes, finish, percent, verdict
+from numpyro_fiducial import calls, results
+from numpyro_fiducial.decisions import interval
+from numpyro_fiducial.decisions.intervals import tail_probability
+from numpyro_fiducial.derived import quantile
+from numpyro_fiducial.equation.core import LEFT, MISSING, RIGHT
+from numpyro_fiducial.equation.dataset import bind
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.inputs import check_choice, clean
+from numpyro_fiducial.model import FiducialModel, in_float64
+from numpyro_fiducial.plots.canvas import Axes, add_headroom, axes, finish, percent, verdict
+from numpyro_fiducial.population import Population
+from numpyro_fiducial.results import InferenceData
 
 _BANDS = ("confidence", "prediction", "tolerance")
 

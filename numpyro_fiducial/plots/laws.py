@@ -5,15 +5,30 @@ from typing import Any
 
 import numpy as np
 
-from ..decisions import decide
-from ..decisions.intervals import Quantiles, describe_level, one_sided_pvalues, tail_probability
-from ..decisions.tails import thinned
-from ..decisions.variables import Draws, Element, Var
-from ..errors import FiducialError
-from ..inputs import check_probability
-from ..model import FiducialModel
-from ..results import InferenceData
-from .canvas import GREY, LINE_STYLES, Axes, add_headroom, axes, finish, number, percent, plain
+from numpyro_fiducial.decisions import decide
+from numpyro_fiducial.decisions.intervals import (
+    Quantiles,
+    describe_level,
+    one_sided_pvalues,
+    tail_probability,
+)
+from numpyro_fiducial.decisions.tails import thinned
+from numpyro_fiducial.decisions.variables import Draws, Element, Var
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.inputs import check_probability
+from numpyro_fiducial.model import FiducialModel
+from numpyro_fiducial.plots.canvas import (
+    GREY,
+    LINE_STYLES,
+    Axes,
+    add_headroom,
+    axes,
+    finish,
+    number,
+    percent,
+    plain,
+)
+from numpyro_fiducial.results import InferenceData
 
 _BINS = 600
 _ATOM = 0.02  # the least share of draws at an end that is drawn as a point mass

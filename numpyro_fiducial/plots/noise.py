@@ -7,19 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from .. import calls
-from ..decisions.intervals import tail_probability
-from ..distributions.tails import logit
-from ..equation.arrays import take
-from ..equation.compiled import kernel
-from ..equation.core import MISSING, Data, Equation, Values, located
-from ..equation.density import log_likelihood
-from ..equation.inverse import by_row, carried_noise, solved_noise
-from ..errors import FiducialError
-from ..model import FiducialModel, in_float64
-from ..results import InferenceData
-from ..stored import recall, stored_noise, stored_unknowns
-from .canvas import GREY, Axes, axes, finish, percent, plain
+from numpyro_fiducial import calls
+from numpyro_fiducial.decisions.intervals import tail_probability
+from numpyro_fiducial.distributions.tails import logit
+from numpyro_fiducial.equation.arrays import take
+from numpyro_fiducial.equation.compiled import kernel
+from numpyro_fiducial.equation.core import MISSING, Data, Equation, Values, located
+from numpyro_fiducial.equation.density import log_likelihood
+from numpyro_fiducial.equation.inverse import by_row, carried_noise, solved_noise
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.model import FiducialModel, in_float64
+from numpyro_fiducial.plots.canvas import GREY, Axes, axes, finish, percent, plain
+from numpyro_fiducial.results import InferenceData
+from numpyro_fiducial.stored import recall, stored_noise, stored_unknowns
 
 
 @in_float64

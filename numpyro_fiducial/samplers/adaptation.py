@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..equation.arrays import namespace, running_maximum
-from ..equation.compiled import repeat
-from ..equation.density import IMPOSSIBLE
-from .mixture import (
+from numpyro_fiducial.equation.arrays import namespace, running_maximum
+from numpyro_fiducial.equation.compiled import repeat
+from numpyro_fiducial.equation.density import IMPOSSIBLE
+from numpyro_fiducial.samplers.mixture import (
     FIRST_TAILS,
     NUM_COMPONENTS,
     Component,

@@ -12,18 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..equation.arrays import in_pieces, namespace, running_maximum
-from ..equation.compiled import branch, kernel, on_host, repeat
-from ..equation.core import Data, Equation
-from ..equation.density import IMPOSSIBLE
-from ..equation.status import Status
-from ..structure.fit import Fit, climb
-from ..structure.record import Structure
-from . import adaptation, modes, targets
-from .adaptation import Block, Quality
-from .diagnostics import chains_pass
-from .draws import Draws
-from .mixture import NUM_COMPONENTS, Mixture, propose, single, variates
+from numpyro_fiducial.equation.arrays import in_pieces, namespace, running_maximum
+from numpyro_fiducial.equation.compiled import branch, kernel, on_host, repeat
+from numpyro_fiducial.equation.core import Data, Equation
+from numpyro_fiducial.equation.density import IMPOSSIBLE
+from numpyro_fiducial.equation.status import Status
+from numpyro_fiducial.samplers import adaptation, modes, targets
+from numpyro_fiducial.samplers.adaptation import Block, Quality
+from numpyro_fiducial.samplers.diagnostics import chains_pass
+from numpyro_fiducial.samplers.draws import Draws
+from numpyro_fiducial.samplers.mixture import NUM_COMPONENTS, Mixture, propose, single, variates
+from numpyro_fiducial.structure.fit import Fit, climb
+from numpyro_fiducial.structure.record import Structure
 
 PILOT_SIZE = 1024
 # Each attempt multiplies the thinning that its pilot block suggests by one of these.
@@ -305,7 +305,7 @@ def _accept(held: Any, offers: Any, exponential: Any) -> Any:
     return accepted
 
 
-def _diagnose(unbounded: Array, found: Array, crowded: Array, possible: Array) -> Array:
+def _diagnose(unbounded: Any, found: Any, crowded: Any, possible: Any) -> Any:
     causes = [Status.IMPROPER, Status.NO_FIT, Status.MANY_PEAKS, Status.IMPOSSIBLE]
     conditions = [unbounded, ~found, crowded, ~possible]
     return namespace(conditions).select(

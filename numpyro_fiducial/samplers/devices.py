@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..structure.record import Structure
+from numpyro_fiducial.structure.record import Structure
 
 MAX_SLOTS = 32
 # What one device holds at a time, in inputs and results.

@@ -5,15 +5,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..equation.arrays import namespace
-from ..equation.compiled import repeat
-from ..equation.core import Data, located
-from ..equation.density import IMPOSSIBLE
-from ..structure.fit import PROBE_KEY, Fit, climb
-from ..structure.record import Structure
-from ..structure.starts import scattered
-from .adaptation import responsibilities
-from .mixture import NUM_COMPONENTS, Component, Mixture, bent, choose, single
+from numpyro_fiducial.equation.arrays import namespace
+from numpyro_fiducial.equation.compiled import repeat
+from numpyro_fiducial.equation.core import Data, located
+from numpyro_fiducial.equation.density import IMPOSSIBLE
+from numpyro_fiducial.samplers.adaptation import responsibilities
+from numpyro_fiducial.samplers.mixture import (
+    NUM_COMPONENTS,
+    Component,
+    Mixture,
+    bent,
+    choose,
+    single,
+)
+from numpyro_fiducial.structure.fit import PROBE_KEY, Fit, climb
+from numpyro_fiducial.structure.record import Structure
+from numpyro_fiducial.structure.starts import scattered
 
 MAX_CLIMBS = 12
 # A peak whose mass is this many e-folds below the largest is left out.

@@ -9,18 +9,24 @@ from jax import Array
 from numpyro.infer.hmc import HMCState, hmc
 from numpyro.infer.util import ParamInfo
 
-from ..equation.arrays import namespace
-from ..equation.compiled import batched, kernel, on_host, repeat
-from ..equation.core import Data, Equation, Values, located
-from ..equation.density import Jacobian, log_jacobian, log_likelihood, site_scales
-from ..equation.inverse import invert
-from ..equation.status import Status
-from ..limits import MAX_RESULT_VALUES, check_limit
-from ..structure.fit import climb
-from ..structure.latent import Block, Effects, LatentStructure, carried_at, given_data
-from ..structure.record import Structure
-from .diagnostics import chains_pass
-from .draws import Draws
+from numpyro_fiducial.equation.arrays import namespace
+from numpyro_fiducial.equation.compiled import batched, kernel, on_host, repeat
+from numpyro_fiducial.equation.core import Data, Equation, Values, located
+from numpyro_fiducial.equation.density import Jacobian, log_jacobian, log_likelihood, site_scales
+from numpyro_fiducial.equation.inverse import invert
+from numpyro_fiducial.equation.status import Status
+from numpyro_fiducial.limits import MAX_RESULT_VALUES, check_limit
+from numpyro_fiducial.samplers.diagnostics import chains_pass
+from numpyro_fiducial.samplers.draws import Draws
+from numpyro_fiducial.structure.fit import climb
+from numpyro_fiducial.structure.latent import (
+    Block,
+    Effects,
+    LatentStructure,
+    carried_at,
+    given_data,
+)
+from numpyro_fiducial.structure.record import Structure
 
 WARMUP = 300
 MAX_TREE_DEPTH = 9

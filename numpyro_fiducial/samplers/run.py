@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..equation.compiled import batched, kernel, on_host
-from ..equation.core import Data, Equation, Values, located
-from ..equation.implicit import num_elements
-from ..equation.inverse import invert
-from ..equation.noise import draw_pivots
-from ..equation.status import Status
-from ..structure.record import Structure
-from . import chain, nuts, sets, simple
-from .draws import Draws
+from numpyro_fiducial.equation.compiled import batched, kernel, on_host
+from numpyro_fiducial.equation.core import Data, Equation, Values, located
+from numpyro_fiducial.equation.implicit import num_elements
+from numpyro_fiducial.equation.inverse import invert
+from numpyro_fiducial.equation.noise import draw_pivots
+from numpyro_fiducial.equation.status import Status
+from numpyro_fiducial.samplers import chain, nuts, sets, simple
+from numpyro_fiducial.samplers.draws import Draws
+from numpyro_fiducial.structure.record import Structure
 
 NUM_CHECKED = 8
 LEAST_NUTS_UNKNOWNS = 8
@@ -75,7 +75,8 @@ def complete(
     others = [name for name in program.names("law") if name not in equation.noise_names]
     pivots = draw_pivots(equation, data, key, count, others)
     inverted = structure.route in ("chain", "nuts")
-    variables, noise = params, {}
+    variables = params
+    noise: Values = {}
     if keep_noise or program.names("variable"):
         arrays = params, draws.unclipped or params, draws.noise, pivots
         variables, noise = _evaluate(equation, data, *arrays, inverted=inverted, keep=keep_noise)
@@ -89,9 +90,7 @@ def complete(
 
 
 @kernel
-def along_aliases(
-    equation: Equation, data: Data, params: Values, basis: Array, steps: Array | None
-) -> Values:
+def along_aliases(equation: Equation, data: Data, params: Values, basis: Any, steps: Any) -> Values:
     """The solutions of least norm, moved by `basis @ steps` if that is given."""
     full = Equation(equation.program)
 

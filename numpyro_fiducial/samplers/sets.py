@@ -12,14 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..corners import range_over_corners
-from ..distributions.laws import Law
-from ..equation.compiled import kernel, on_host
-from ..equation.core import Data, Equation, Values
-from ..equation.search import unknowns_at
-from ..equation.status import Status
-from ..roots import solve_increasing
-from ..structure.counts import (
+from numpyro_fiducial.corners import range_over_corners
+from numpyro_fiducial.distributions.laws import Law
+from numpyro_fiducial.equation.compiled import kernel, on_host
+from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.equation.search import unknowns_at
+from numpyro_fiducial.equation.status import Status
+from numpyro_fiducial.roots import solve_increasing
+from numpyro_fiducial.samplers.draws import Draws
+from numpyro_fiducial.structure.counts import (
     GRID,
     is_count,
     parameter_names,
@@ -27,8 +28,7 @@ from ..structure.counts import (
     read_parameter,
     survey_counts,
 )
-from ..structure.record import Structure
-from .draws import Draws
+from numpyro_fiducial.structure.record import Structure
 
 
 def draw(structure: Structure, data: Data, key: Any, count: int) -> Draws:

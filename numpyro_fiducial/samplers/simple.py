@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..equation.arrays import namespace, next_key, take
-from ..equation.compiled import batched, kernel, on_host, repeat
-from ..equation.core import Data, Equation, Values
-from ..equation.noise import draw_pivots
-from ..equation.search import (
+from numpyro_fiducial.equation.arrays import namespace, next_key, take
+from numpyro_fiducial.equation.compiled import batched, kernel, on_host, repeat
+from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.equation.noise import draw_pivots
+from numpyro_fiducial.equation.search import (
     Search,
     has_second_root,
     is_possible,
@@ -22,10 +22,10 @@ from ..equation.search import (
     roots_from,
     unknowns_at,
 )
-from ..equation.solve import residual
-from ..equation.status import Status
-from ..structure.record import Structure
-from .draws import Draws
+from numpyro_fiducial.equation.solve import residual
+from numpyro_fiducial.equation.status import Status
+from numpyro_fiducial.samplers.draws import Draws
+from numpyro_fiducial.structure.record import Structure
 
 NUM_CHECKED = 256
 MAX_ROUNDS = 400

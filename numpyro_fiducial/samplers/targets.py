@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..equation.compiled import batched, kernel, on_host
-from ..equation.core import Data, Equation
-from ..equation.density import (
+from numpyro_fiducial.equation.compiled import batched, kernel, on_host
+from numpyro_fiducial.equation.core import Data, Equation
+from numpyro_fiducial.equation.density import (
     IMPOSSIBLE,
     Jacobian,
     guarded,
@@ -18,11 +18,11 @@ from ..equation.density import (
     log_likelihood,
     site_scales,
 )
-from ..equation.implicit import num_elements
-from ..equation.solve import newton
-from ..structure.fit import Fit, Objective, standardized
-from ..structure.record import Structure
-from .mixture import Component, bent
+from numpyro_fiducial.equation.implicit import num_elements
+from numpyro_fiducial.equation.solve import newton
+from numpyro_fiducial.samplers.mixture import Component, bent
+from numpyro_fiducial.structure.fit import Fit, Objective, standardized
+from numpyro_fiducial.structure.record import Structure
 
 
 class Chart(NamedTuple):
@@ -80,7 +80,7 @@ def _log_density(equation: Equation, data: Data, jacobian: Jacobian, points: Arr
 
 @kernel
 def _solve_base(
-    equation: Equation, data: Data, objective: Objective, base: Array, start: Array, states: Array
+    equation: Equation, data: Data, objective: Objective, base: Any, start: Array, states: Array
 ) -> tuple[Array, Array]:
     """Each state's solution, and log |det ∂z/∂state|, which is impossibly low if there is none."""
 
@@ -98,7 +98,7 @@ def _solve_base(
 
 @kernel
 def _base_component(
-    equation: Equation, data: Data, objective: Objective, base: Array, fit: Fit
+    equation: Equation, data: Data, objective: Objective, base: Any, fit: Fit
 ) -> Component:
     def noise(z: Array) -> tuple[Array, Array]:
         return (standardized(equation, data, objective, z)[0][base],) * 2

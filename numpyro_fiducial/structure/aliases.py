@@ -7,12 +7,12 @@ import numpy as np
 import scipy.linalg
 from jax import Array
 
-from ..equation.compiled import kernel
-from ..equation.core import Data, Equation, Values, located
-from ..equation.dataset import describe_column
-from ..equation.noise import draw_pivots
-from ..errors import FiducialError
-from .fit import PROBE_KEY, RANK_TOLERANCE
+from numpyro_fiducial.equation.compiled import kernel
+from numpyro_fiducial.equation.core import Data, Equation, Values, located
+from numpyro_fiducial.equation.dataset import describe_column
+from numpyro_fiducial.equation.noise import draw_pivots
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.structure.fit import PROBE_KEY, RANK_TOLERANCE
 
 NUM_PROBES = 3
 

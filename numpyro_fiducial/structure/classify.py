@@ -7,23 +7,23 @@ import jax
 import numpy as np
 from numpyro.distributions import Distribution
 
-from ..equation import implicit
-from ..equation.compiled import kernel
-from ..equation.core import Data, Equation, located
-from ..equation.density import Jacobian, site_scales
-from ..equation.inverse import carried_noise, closed_form
-from ..equation.noise import host_law
-from ..equation.status import Status, failure
-from ..errors import FiducialError
-from ..limits import MAX_DESIGN_ENTRIES, check_limit
-from .aliases import find_aliases
-from .counts import classify_counts, is_discrete
-from .fit import Fit, climb, has_heavy_tails, stand_in
-from .latent import classify_latent
-from .locate import locate
-from .probes import Symmetry, find_symmetry
-from .record import Geometry, Structure
-from .starts import best_of_many, settle
+from numpyro_fiducial.equation import implicit
+from numpyro_fiducial.equation.compiled import kernel
+from numpyro_fiducial.equation.core import Data, Equation, located
+from numpyro_fiducial.equation.density import Jacobian, site_scales
+from numpyro_fiducial.equation.inverse import carried_noise, closed_form
+from numpyro_fiducial.equation.noise import host_law
+from numpyro_fiducial.equation.status import Status, failure
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.limits import MAX_DESIGN_ENTRIES, check_limit
+from numpyro_fiducial.structure.aliases import find_aliases
+from numpyro_fiducial.structure.counts import classify_counts, is_discrete
+from numpyro_fiducial.structure.fit import Fit, climb, has_heavy_tails, stand_in
+from numpyro_fiducial.structure.latent import classify_latent
+from numpyro_fiducial.structure.locate import locate
+from numpyro_fiducial.structure.probes import Symmetry, find_symmetry
+from numpyro_fiducial.structure.record import Geometry, Structure
+from numpyro_fiducial.structure.starts import best_of_many, settle
 
 # Beyond this many unknowns independent proposals seldom fit, and NUTS is used.
 MAX_CHAIN_UNKNOWNS = 30

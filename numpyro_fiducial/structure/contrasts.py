@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..equation.compiled import kernel, on_host
-from ..equation.core import Data, Equation
-from .order import Evaluate, unknowns_at
-from .record import Structure
+from numpyro_fiducial.equation.compiled import kernel, on_host
+from numpyro_fiducial.equation.core import Data, Equation
+from numpyro_fiducial.structure.order import Evaluate, unknowns_at
+from numpyro_fiducial.structure.record import Structure
 
 NUM_POINTS = 1024
 

@@ -8,14 +8,14 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
-from ..distributions.standard import family_of
-from ..equation.compiled import kernel, on_host
-from ..equation.core import Data, Equation, Values
-from ..equation.dataset import describe_column, describe_row
-from ..equation.graph import output_indices
-from ..equation.search import unknowns_at
-from ..errors import FiducialError
-from .record import Geometry, Structure
+from numpyro_fiducial.distributions.standard import family_of
+from numpyro_fiducial.equation.compiled import kernel, on_host
+from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.equation.dataset import describe_column, describe_row
+from numpyro_fiducial.equation.graph import output_indices
+from numpyro_fiducial.equation.search import unknowns_at
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.structure.record import Geometry, Structure
 
 PARAMETERS = {
     dist.BinomialProbs: "probs",

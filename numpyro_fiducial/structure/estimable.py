@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ..equation.compiled import kernel, on_host
-from ..equation.core import Data, Equation, Values
-from ..equation.dataset import describe_column
-from ..equation.noise import draw_pivots
-from .orbits import KEY
-from .order import EPS, Evaluate, full_coordinates, unknowns_at
-from .record import Structure
+from numpyro_fiducial.equation.compiled import kernel, on_host
+from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.equation.dataset import describe_column
+from numpyro_fiducial.equation.noise import draw_pivots
+from numpyro_fiducial.structure.orbits import KEY
+from numpyro_fiducial.structure.order import EPS, Evaluate, full_coordinates, unknowns_at
+from numpyro_fiducial.structure.record import Structure
 
 # Steps in units of the noise. The long ones reach a function that is flat near the fit.
 _LENGTHS = np.array([1.0, 1.0, 1e3, -1e3, 1e6, -1e6])

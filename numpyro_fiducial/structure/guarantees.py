@@ -9,18 +9,18 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..equation.compiled import kernel, on_host
-from ..equation.core import Data, Equation, Values
-from ..equation.dataset import is_leaky, reads_observed
-from ..equation.graph import put_together
-from ..equation.noise import draw_pivots
-from ..equation.program import Program
-from .contrasts import conservative
-from .estimable import unidentified
-from .orbits import KEY, make_probes
-from .order import NUM_NOISE, Evaluate, order_test
-from .record import Structure
-from .stopping import censoring_obstacle
+from numpyro_fiducial.equation.compiled import kernel, on_host
+from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.equation.dataset import is_leaky, reads_observed
+from numpyro_fiducial.equation.graph import put_together
+from numpyro_fiducial.equation.noise import draw_pivots
+from numpyro_fiducial.equation.program import Program
+from numpyro_fiducial.structure.contrasts import conservative
+from numpyro_fiducial.structure.estimable import unidentified
+from numpyro_fiducial.structure.orbits import KEY, make_probes
+from numpyro_fiducial.structure.order import NUM_NOISE, Evaluate, order_test
+from numpyro_fiducial.structure.record import Structure
+from numpyro_fiducial.structure.stopping import censoring_obstacle
 
 Verdicts = tuple[dict[str, np.ndarray], dict[str, str]]
 

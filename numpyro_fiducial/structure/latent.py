@@ -12,17 +12,17 @@ from jax.scipy.linalg import solve_triangular
 from numpyro.distributions import biject_to
 from scipy.special import logit, ndtr
 
-from ..distributions.tails import from_logit
-from ..equation.compiled import kernel, on_host
-from ..equation.core import Data, Equation, Values
-from ..equation.density import Jacobian, log_noise_density, site_scales
-from ..equation.inverse import carried_noise
-from ..equation.noise import draw_pivots
-from ..equation.status import Status, failure
-from ..errors import FiducialError
-from .fit import PROBE_KEY, Objective, stand_in, standardized
-from .record import Geometry, Structure
-from .starts import best_of_many, settle
+from numpyro_fiducial.distributions.tails import from_logit
+from numpyro_fiducial.equation.compiled import kernel, on_host
+from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.equation.density import Jacobian, log_noise_density, site_scales
+from numpyro_fiducial.equation.inverse import carried_noise
+from numpyro_fiducial.equation.noise import draw_pivots
+from numpyro_fiducial.equation.status import Status, failure
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.structure.fit import PROBE_KEY, Objective, stand_in, standardized
+from numpyro_fiducial.structure.record import Geometry, Structure
+from numpyro_fiducial.structure.starts import best_of_many, settle
 
 # With few effects the locations have heavy tails, and are worth standardising with them.
 FEW_EFFECTS = 16

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..equation.arrays import in_pieces, take
-from ..equation.compiled import MAX_BATCH_ELEMENTS, batched, kernel, on_host
-from ..equation.core import Data, Equation, Values
-from ..equation.inverse import by_row, carried_noise, closed_form, invert
-from ..equation.noise import draw_pivots
-from ..equation.solve import solve
-from .order import EPS, NUM_NOISE, Probes, full_coordinates, unknowns_at
-from .record import Structure
+from numpyro_fiducial.equation.arrays import in_pieces, take
+from numpyro_fiducial.equation.compiled import MAX_BATCH_ELEMENTS, batched, kernel, on_host
+from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.equation.inverse import by_row, carried_noise, closed_form, invert
+from numpyro_fiducial.equation.noise import draw_pivots
+from numpyro_fiducial.equation.solve import solve
+from numpyro_fiducial.structure.order import EPS, NUM_NOISE, Probes, full_coordinates, unknowns_at
+from numpyro_fiducial.structure.record import Structure
 
 KEY = np.array([0, 1], np.uint32)
 PIECE = 128

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..equation.compiled import MAX_BATCH_ELEMENTS, kernel, on_host
-from ..equation.core import Data, Equation, Values
-from .record import Structure
+from numpyro_fiducial.equation.compiled import MAX_BATCH_ELEMENTS, kernel, on_host
+from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.structure.record import Structure
 
 NUM_NOISE = 32
 MAX_FULLY_TESTED = 64

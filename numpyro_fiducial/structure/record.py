@@ -5,9 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..equation.core import Data, Equation
-from ..equation.density import Jacobian
-from .fit import Fit, Objective, volume_share
+from numpyro_fiducial.equation.core import Data, Equation
+from numpyro_fiducial.equation.density import Jacobian
+from numpyro_fiducial.structure.fit import Fit, Objective, volume_share
 
 Kind = Literal["simple", "conditional", "generalized", "selected", "set-valued"]
 Route = Literal["solve", "chain", "nuts", "sets"]

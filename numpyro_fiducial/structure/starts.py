@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ..equation.core import Data, Equation
-from .fit import MAX_STEPS, PROBE_KEY, Fit, Objective, climb
+from numpyro_fiducial.equation.core import Data, Equation
+from numpyro_fiducial.structure.fit import MAX_STEPS, PROBE_KEY, Fit, Objective, climb
 
 NUM_STARTS = 12
 

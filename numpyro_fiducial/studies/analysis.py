@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..calls import Call
-from ..equation.compiled import kernel, on_host
-from ..equation.core import EXACT, Data, Equation, Values, located
-from ..equation.dataset import INVALID, bind, equation_of, read_data
-from ..equation.program import Leaves, trace_program
-from ..errors import FiducialError
-from ..problem import Problem
-from .datasets import Case
+from numpyro_fiducial.calls import Call
+from numpyro_fiducial.equation.compiled import kernel, on_host
+from numpyro_fiducial.equation.core import EXACT, Data, Equation, Values, located
+from numpyro_fiducial.equation.dataset import INVALID, bind, equation_of, read_data
+from numpyro_fiducial.equation.program import Leaves, trace_program
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.problem import Problem
+from numpyro_fiducial.studies.datasets import Case
 
 
 class Bound(NamedTuple):

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from ..decisions.intervals import Quantiles, one_sided_pvalues, tail_probability
-from ..decisions.montecarlo import Sorted
-from ..distributions.laws import evaluate_each
-from ..errors import FiducialError
-from ..inputs import check_probability
-from ..limits import MAX_RESULT_VALUES, check_limit
-from ..model import FiducialModel
-from ..settings import in_float64
-from .experiment import Experiment, Trial, named_methods, with_first_fit
-from .quantities import Quantities
-from .rivals import Limits, resolve
+from numpyro_fiducial.decisions.intervals import Quantiles, one_sided_pvalues, tail_probability
+from numpyro_fiducial.decisions.montecarlo import Sorted
+from numpyro_fiducial.distributions.laws import evaluate_each
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.inputs import check_probability
+from numpyro_fiducial.limits import MAX_RESULT_VALUES, check_limit
+from numpyro_fiducial.model import FiducialModel
+from numpyro_fiducial.settings import in_float64
+from numpyro_fiducial.studies.experiment import Experiment, Trial, named_methods, with_first_fit
+from numpyro_fiducial.studies.quantities import Quantities
+from numpyro_fiducial.studies.rivals import Limits, resolve
 
 SIDES = ("both", "lower", "upper")
 

@@ -7,18 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import results
-from ..edges import edges
-from ..errors import FiducialError
-from ..inputs import as_key, check_count
-from ..limits import MAX_RESULT_VALUES, check_limit
-from ..many.batch import Groups, draw_all, keys_for, progress, result_of
-from ..model import FiducialModel
-from ..problem import Problem
-from ..samplers import sets
-from ..samplers.run import Completed
-from .analysis import Analyst, Bound, true_values
-from .datasets import FIT, RIVAL, cases
+from numpyro_fiducial import posterior, results
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.inputs import as_key, check_count
+from numpyro_fiducial.limits import MAX_RESULT_VALUES, check_limit
+from numpyro_fiducial.many.batch import Groups, draw_all, keys_for, progress, result_of
+from numpyro_fiducial.model import FiducialModel
+from numpyro_fiducial.problem import Problem
+from numpyro_fiducial.samplers.run import Completed
+from numpyro_fiducial.studies.analysis import Analyst, Bound, true_values
+from numpyro_fiducial.studies.datasets import FIT, RIVAL, cases
 
 MAX_CHUNK, MAX_CHUNK_VALUES = 256, 2**23
 # So many failures before any success show a fault in the model, not bad luck.
@@ -157,20 +155,7 @@ class Experiment:
         """The groups of that result from which limits and actions are found."""
         assert trial.problem and trial.done
         structure, declared, done = trial.problem.structure, trial.problem.declared, trial.done
-
-        def by_chain(arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
-            layout = self.num_chains, self.num_samples
-            return {name: np.reshape(x, (*layout, *x.shape[1:])) for name, x in arrays.items()}
-
-        groups = {
-            "posterior": by_chain(done.variables),
-            "laws": dict(declared.laws),
-            "moments": dict(declared.moments),
-        }
-        if structure.route == "sets":
-            groups["laws"] = sets.laws(structure) | groups["laws"]
-            groups["bounds"] = by_chain(sets.variable_ends(structure, done.draws))
-        return groups | edges(structure, done.draws, done.variables)
+        return posterior.groups_for_limits(structure, declared, done, self.num_chains)
 
 
 def with_first_fit(chunks: Iterator[list[Trial]]) -> tuple[Trial, Iterator[list[Trial]]]:

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..equation.compiled import batched
-from ..equation.core import Values
-from ..equation.density import log_likelihood
-from ..equation.implicit import num_elements
-from ..equation.inverse import invert
-from ..structure.record import Structure
+from numpyro_fiducial.equation.compiled import batched
+from numpyro_fiducial.equation.core import Values
+from numpyro_fiducial.equation.density import log_likelihood
+from numpyro_fiducial.equation.implicit import num_elements
+from numpyro_fiducial.equation.inverse import invert
+from numpyro_fiducial.structure.record import Structure
 
 MAX_STEPS = 100
 STEP_LENGTHS = np.array([1, 0.4, 0.1, 0.01, 1e-4])

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from .. import results
-from ..decisions.variables import Draws, Var
-from ..decisions.vectorize import Batch, Vectorized, selection
-from ..derived import Feature, derive
-from ..errors import FiducialError
-from ..many.batch import DATASET, Groups, stack
-from ..population import Population
-from .experiment import Trial
+from numpyro_fiducial import results
+from numpyro_fiducial.decisions.variables import Draws, Var
+from numpyro_fiducial.decisions.vectorize import Batch, Vectorized, selection
+from numpyro_fiducial.derived import Feature, derive
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.many.batch import DATASET, Groups, stack
+from numpyro_fiducial.population import Population
+from numpyro_fiducial.studies.experiment import Trial
 
 Arrays = Mapping[str, np.ndarray]
 

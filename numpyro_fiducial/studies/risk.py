@@ -7,16 +7,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import losses, results
-from ..decisions.actions import decide
-from ..decisions.objective import required_arguments
-from ..errors import FiducialError
-from ..inputs import clean
-from ..model import FiducialModel
-from ..settings import in_float64
-from . import likelihood
-from .experiment import DATA_ERRORS, Experiment, Trial, named_methods, with_first_fit
-from .rivals import NO_MAXIMUM, STEP, FullModel
+from numpyro_fiducial import losses, results
+from numpyro_fiducial.decisions.actions import decide
+from numpyro_fiducial.decisions.objective import required_arguments
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.inputs import clean
+from numpyro_fiducial.model import FiducialModel
+from numpyro_fiducial.settings import in_float64
+from numpyro_fiducial.studies import likelihood
+from numpyro_fiducial.studies.experiment import (
+    DATA_ERRORS,
+    Experiment,
+    Trial,
+    named_methods,
+    with_first_fit,
+)
+from numpyro_fiducial.studies.rivals import NO_MAXIMUM, STEP, FullModel
 
 Rule = Callable[[Sequence[Trial]], list[Any]]
 

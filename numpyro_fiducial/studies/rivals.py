@@ -9,18 +9,18 @@ import jax
 import numpy as np
 from scipy import special
 
-from ..equation.core import Data, Equation
-from ..equation.density import Jacobian
-from ..equation.inverse import carried_noise
-from ..errors import FiducialError
-from ..many.batch import draw_all
-from ..model import FiducialModel
-from ..problem import Problem
-from ..samplers.devices import map_structures
-from . import likelihood
-from .analysis import Analyst
-from .experiment import DATA_ERRORS, Experiment, Trial
-from .quantities import Quantities
+from numpyro_fiducial.equation.core import Data, Equation
+from numpyro_fiducial.equation.density import Jacobian
+from numpyro_fiducial.equation.inverse import carried_noise
+from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.many.batch import draw_all
+from numpyro_fiducial.model import FiducialModel
+from numpyro_fiducial.problem import Problem
+from numpyro_fiducial.samplers.devices import map_structures
+from numpyro_fiducial.studies import likelihood
+from numpyro_fiducial.studies.analysis import Analyst
+from numpyro_fiducial.studies.experiment import DATA_ERRORS, Experiment, Trial
+from numpyro_fiducial.studies.quantities import Quantities
 
 NUM_STARTS = 64
 # The delta method's derivatives are differences over this many standard errors.
