@@ -68,6 +68,14 @@ def test_peaks_even_where_the_likelihood_is_unbounded(shape):
     assert_weighted(shape, shape_at(*points), weights)
 
 
+def test_ties_at_a_recording_limit_are_not_rounding():
+    y = gev_law(10, 0.2, 2).rvs(25, np.random.default_rng(0))
+    y, below = np.maximum(y, 9.5), y < 9.5
+    result = GEV.sample(0, y, left_censored=below)
+    assert "resolution" not in result["constant_data"]
+    assert_fiducial(result, gev_law, y, ["loc", "shape"], ["scale"], left=below)
+
+
 def test_a_trend_in_the_maxima():
     X = pd.DataFrame({"level": 1.0, "year": np.arange(1990, 2020)})
     y = gev_law(0.1 * X.year.to_numpy(), 0.1, 1).rvs(30, np.random.default_rng(0))

@@ -51,14 +51,19 @@ def predictor(X: Any) -> Any:
     return X @ numpyro.param("beta", jnp.zeros(X.shape[1]))
 
 
+def uncensored(y: Any, options: dict[str, Any]) -> np.ndarray:
+    """The values that are more than a bound."""
+    flags = [clean(name, options.get(name, False)) for name in CENSORING[:2]]
+    if any(np.shape(flag) not in ((), (1,), np.shape(y)) for flag in flags):
+        raise FiducialError("Give one censoring flag for each value of `y`.")
+    values, left, right = np.broadcast_arrays(np.ravel(y), *flags)
+    return values[(left == 0) & (right == 0)]
+
+
 def spare_values(y: Any, X: Any, options: dict[str, Any], others: int = 1) -> int:
     """The uncensored values beyond the coefficients. The `others` unknowns need one each."""
     ready.check_size("y", y, 1)
-    try:
-        with_flags = np.broadcast_arrays(y, *(options.get(name, 0) for name in CENSORING[:2]))
-    except ValueError:
-        raise FiducialError("Give one censoring flag for each value of `y`.") from None
-    count = int(np.sum((with_flags[1] == 0) & (with_flags[2] == 0)))
+    count = len(uncensored(y, options))
     rank = 1 if X is None else len(null_space(X)[0])
     if count < rank + others:
         raise FiducialError(

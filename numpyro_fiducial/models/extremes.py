@@ -50,8 +50,9 @@ def _prepare(y: Any = None, *, resolution: Any = None, **options: Any) -> covari
     arguments, coords = covariates.prepare(y, **options)
     if resolution is not None:
         arguments["resolution"] = check_between("resolution", resolution, 0)
-    elif isinstance(arguments.get("y"), np.ndarray) and (step := rounding_step(arguments["y"])):
-        arguments["resolution"] = step
+    elif isinstance(arguments.get("y"), np.ndarray):
+        step = rounding_step(covariates.uncensored(arguments["y"], arguments))
+        arguments |= {"resolution": step} if step else {}
     return arguments, coords
 
 
