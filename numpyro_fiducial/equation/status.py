@@ -47,4 +47,4 @@ MESSAGES = {
 def failure(equation: Equation, status: int, draws: dict[str, Any] | None = None) -> FiducialError:
     """The error for a status other than OK."""
     subject = f"Site(s) {equation.site_names}, unknown(s) {equation.unknown_names}"
-    return FiducialError(f"{subject}: {MESSAGES[Status(status)]}", draws=draws)
+    return FiducialError(f"{subject}: {MESSAGES[Status(int(status))]}", draws=draws)
