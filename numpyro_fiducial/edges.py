@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_fiducial.distributions.standard import bounds
+from numpyro_fiducial.equation import linalg
 from numpyro_fiducial.equation.arrays import next_key
 from numpyro_fiducial.equation.compiled import MAX_BATCH_ELEMENTS, kernel, on_host
 from numpyro_fiducial.equation.core import EXACT, MISSING, Data, Equation, Values
@@ -211,7 +212,7 @@ def _maximize(height: Any, start: Array, rows: Array, held: Array) -> Array:
     size = jnp.linalg.norm(rows, axis=0)
     size = jnp.where(size > 0, size, 1.0)
     metric = (rows / size).T @ (rows / size) + jnp.diag(jnp.where(held, 1.0, 1e-10))
-    first = jnp.linalg.inv(metric) / jnp.outer(size, size)
+    first = linalg.inverse(metric) / jnp.outer(size, size)
 
     def step(last: Any) -> Any:
         z, move, previous, inverse, _, steps = last

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_batching import sequential_vmap
 from numpyro import handlers
 
 from numpyro_fiducial.calls import Call
@@ -145,7 +146,8 @@ class Sampler:
     @functools.cached_property
     def _compiled(self) -> Any:
         # Inside `jit` every step is staged, so the draws do not depend on what was concrete.
-        return jax.jit(self._traced)
+        # Fits loop for different lengths, and batched LAPACK can hang (see `equation.linalg`).
+        return jax.jit(sequential_vmap(self._traced))
 
     def _traced(self, key: Any, observed: dict[str, Any]) -> tuple[dict[str, Any], Info]:
         done = self.problem.draw(key, 1, self.num_samples, observed)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_fiducial.distributions.tails import log_cdf, log_sf
+from numpyro_fiducial.equation import linalg
 from numpyro_fiducial.equation.core import (
     EXACT,
     INTERVAL,
@@ -130,7 +131,7 @@ def log_jacobian(
         design *= jacobian.row_scale[:, None]
     if jacobian.base is not None:
         design = design[jacobian.base]
-    return jnp.log(jnp.abs(jnp.diagonal(jnp.linalg.qr(design)[1]))).sum()
+    return linalg.log_volume(design)
 
 
 def log_density(equation: Equation, data: Data, jacobian: Jacobian, z: Array) -> Array:

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import biject_to
 
+from numpyro_fiducial.equation import linalg
 from numpyro_fiducial.equation.compiled import batched, kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values
 from numpyro_fiducial.equation.dataset import describe_row
@@ -224,7 +225,7 @@ def _divide(blocks: Blocks, matrices: list[Array], values: Array) -> Array:
 
 def _solve_linear(matrix: Array, vector: Array) -> Array:
     if matrix.shape[-1] != 2:
-        return jnp.linalg.solve(matrix, vector[..., None])[..., 0]
+        return (linalg.inverse(matrix) * vector[..., None, :]).sum(axis=-1)
     # Points in the plane are common, and LAPACK is slow on many tiny systems.
     (a, b), (c, d), (x, y) = matrix[:, 0].T, matrix[:, 1].T, vector.T
     return (jnp.stack([d * x - b * y, a * y - c * x]) / (a * d - b * c)).T
@@ -238,7 +239,7 @@ def _signed_log_determinants(blocks: Blocks, matrices: list[Array]) -> tuple[Arr
             determinant = jnp.linalg.det(matrix)
             sign, logarithm = jnp.sign(determinant), jnp.log(jnp.abs(determinant))
         else:
-            sign, logarithm = jnp.linalg.slogdet(matrix)
+            sign, logarithm = linalg.slogdet(matrix)
         signs.append(sign[:, None])
         shares.append(logarithm[:, None] / width)
     return _scatter(blocks, signs), _scatter(blocks, shares)

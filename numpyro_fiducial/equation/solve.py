@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_fiducial.distributions.tails import logit
+from numpyro_fiducial.equation import linalg
 from numpyro_fiducial.equation.core import Data, Equation, Values
 from numpyro_fiducial.equation.inverse import closed_form
 from numpyro_fiducial.equation.symbolic import Step, undo
@@ -223,4 +224,4 @@ def _inverse(matrix: Array) -> Array:
     # Pivoting needs rows of like size.
     columns = jnp.abs(matrix).max(axis=0)
     rows = jnp.abs(matrix / columns).max(axis=1)
-    return jnp.linalg.inv(matrix / columns / rows[:, None]) / columns[:, None] / rows
+    return linalg.inverse(matrix / columns / rows[:, None]) / columns[:, None] / rows

@@ -30,8 +30,9 @@ def chains_pass(z: Any) -> Any:
     values = xp.where(xp.isfinite(z), z, 0.0)[:, : 2 * batches * length]
     values = xp.reshape(xp.permute_dims(values, (2, 0, 1)), (size * chains, -1)).ravel()
     values = xp.reshape(values, (size, -1))
-    ordered = xp.sort(values, axis=1, stable=False)
-    cut = int(TAIL * values.shape[1])
+    # Rough quantiles will do, and XLA sorts slowly.
+    ordered = xp.sort(values[:, :: max(1, values.shape[1] // 256)], axis=1, stable=False)
+    cut = int(TAIL * ordered.shape[1])
     low, high = ordered[:, cut, None], ordered[:, -1 - cut, None]
     moves = xp.all(high > low)
     bulk = (xp.minimum(xp.maximum(values, low), high) - low) / xp.where(high > low, high - low, 1.0)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from numpyro_fiducial.equation import linalg
 from numpyro_fiducial.equation.compiled import batched, kernel, on_host
 from numpyro_fiducial.equation.core import Data, Equation
 from numpyro_fiducial.equation.density import (
@@ -89,7 +90,7 @@ def _solve_base(
 
     def solve(state: Array) -> tuple[Array, Array]:
         z, solved = newton(lambda z: (noise(z) - state, 1e4 * (1 + jnp.abs(state))), start)
-        log_volume = -jnp.linalg.slogdet(jax.jacfwd(noise)(z))[1]
+        log_volume = -linalg.slogdet(jax.jacfwd(noise)(z))[1]
         solved &= jnp.isfinite(log_volume)
         return jnp.where(solved, z, start), jnp.where(solved, log_volume, 2 * IMPOSSIBLE)
 

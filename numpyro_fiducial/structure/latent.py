@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
-from jax.scipy.linalg import solve_triangular
 from numpyro.distributions import biject_to
 from scipy.special import logit, ndtr
 
 from numpyro_fiducial.distributions.tails import from_logit
+from numpyro_fiducial.equation import linalg
 from numpyro_fiducial.equation.compiled import kernel, on_host
 from numpyro_fiducial.equation.core import Data, Equation, Values
 from numpyro_fiducial.equation.density import Jacobian, log_noise_density, site_scales
@@ -177,9 +177,10 @@ def given_data(
         if block.dense:
             design = jax.jacfwd(pieces)(t)[0]
             precision = (design.T @ design + np.diag(prior)) * (1 + 1e-13 * np.eye(len(prior)))
-            factor = jnp.linalg.cholesky(precision)
-            pull, diagonal = solve_triangular(factor, gradient, lower=True), jnp.diagonal(factor)
-            move = solve_triangular(factor, pull + offset, lower=True, trans=1)
+            factor = linalg.cholesky(precision)
+            whiten, diagonal = linalg.inverse(factor), jnp.diagonal(factor)
+            pull = whiten @ gradient
+            move = (pull + offset) @ whiten
         else:
             # A row sum of the precision is its diagonal when each row reads one effect.
             response = jax.jvp(pieces, (t,), (jnp.ones_like(t),))[1][0]
