@@ -316,3 +316,16 @@ def test_a_bound_far_from_the_data_still_denies_exactness():
     result = nf.FiducialModel(bounded).sample(0, y)
     assert_law(draws(result, "mu"), eq.normal_laws(y)[0])
     assert nf.interval(result, "mu").guarantee == "approximate"
+
+
+def test_a_boundary_moves_limits_but_not_the_compared_distribution():
+    def pooled(s, y):
+        mu, tau = numpyro.param("mu", 0.0), eq.positive("tau")
+        nf.observe("y", mu + jnp.sqrt(s**2 + tau**2) * eq.noise(len(y)), obs=y)
+
+    result = nf.FiducialModel(pooled).sample(0, [0.3, 1, 0.5, 2, 0.8], [1.1, 1.2, 1, 1.4, 0.9])
+    assert nf.interval(result, "tau").low == 0
+    table = nf.compare({"first": result, "second": result})
+    assert (table.loc["tau", "first"] > 0).all()
+    with pytest.raises(nf.FiducialError, match="positions"):
+        nf.interval(result, lambda v: v["tau"]["label"])

@@ -1,5 +1,6 @@
 """Tables of a result's variables, and of several results side by side."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -149,7 +150,8 @@ def _matched(elements: list[list[Element]], name: str) -> Iterator[Sequence[Elem
 def _quantiles(element: Element, probabilities: list[float]) -> list[Estimate]:
     if not _has_numbers(element):
         return [_UNKNOWN] * len(probabilities)
-    found = Quantiles(element)
+    # The rule for boundaries moves limits, not the distribution that is being compared.
+    found = Quantiles(dataclasses.replace(element, edges=None))
     return [
         found.median() if p == 0.5 else found.limit(min(p, 1 - p), int(p > 0.5))
         for p in probabilities

@@ -99,6 +99,11 @@ class Draws:
             output = function(self.flat(values))
         except KeyError as error:
             raise self._unknown(error.args[0]) from error
+        except IndexError as error:
+            raise FiducialError(
+                f"The function indexes a variable wrongly ({error}). It gets plain arrays: use "
+                'positions, as in `v["beta"][1]`, or name an element, as in `"beta[dose]"`.'
+            ) from error
         return jax.tree.map(lambda x: _widened(x).reshape(*lead, *x.shape[1:]), output)
 
     @cached_property
