@@ -3,6 +3,7 @@
 # ruff: noqa: B023
 
 import sys
+import warnings
 
 import arviz as az
 import jax
@@ -25,6 +26,8 @@ def gumbel():
         yield ("fitdistcp needs Python 3.12",)
         return
     from fitdistcp.gumbel import tsf
+
+    warnings.filterwarnings("ignore", module="fitdistcp")
 
     yield "draws", "ours", "fitdistcp", "ratio"
     model, sets = nf.FiducialModel(equation), [data_set(s, 20, 1, "gumbel") for s in range(6)]

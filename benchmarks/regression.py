@@ -5,6 +5,7 @@ import functools
 import arviz as az
 import jax
 import numpy as np
+import numpyro  # noqa: F401  (ArviZ 1.x loads it lazily, and breaks if a submodule comes first)
 from numpyro.infer import MCMC, NUTS
 from numpyro.infer.hmc import hmc
 from numpyro.infer.util import potential_energy
@@ -82,7 +83,7 @@ def rate(fit, job, repeats):
 
 
 def compared(job, ours, rivals):
-    our_rate, our_draws = rate(ours, job, 9 if job[0] < 5000 else 3)
+    our_rate, our_draws = rate(ours, job, 21 if job[0] < 5000 else 3)
     results = [rate(rival, job, 2 if job[0] < 5000 else 1) for rival in rivals]
     check_agreement(our_draws, results[0][1])
     their_rate = max(result[0] for result in results)

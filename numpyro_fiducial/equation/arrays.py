@@ -43,5 +43,7 @@ def in_pieces(function: Callable[..., Any], size: int, *inputs: Any) -> Any:
     if namespace(inputs) is jnp:
         stacked = jax.lax.map(lambda piece: function(*piece), take(inputs, index))
         return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], stacked)
-    pieces = [on_host(function(*take(inputs, piece))) for piece in index]
+    # All pieces are set going before any is awaited.
+    stacked = take(inputs, index)
+    pieces = on_host([function(*take(stacked, piece)) for piece in range(len(index))])
     return jax.tree.map(lambda *parts: namespace(parts).concatenate(parts)[:count], *pieces)

@@ -224,7 +224,9 @@ def _noise_type(law: Any) -> Any:
 
 
 def _is_traced(law: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(law))
+    # A Student law's degrees of freedom are always traced, and splitting leaves them in place.
+    parts = (law.loc, law.scale) if type(law) is dist.StudentT else law
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(parts))
 
 
 def _plate_names(site: dict[str, Any]) -> tuple[str | None, ...]:

@@ -90,10 +90,11 @@ def draw(
     equation, fit = structure.equation, _fit(structure, data)
     count = num_chains * -(-PILOT_SIZE // num_chains)
     chart = targets.direct(structure, data)
+    in_z = functools.partial(in_pieces, chart.log_density, count)
     # Locations and scales have a second peak only if many observations lie far from the first.
     mixture, crowded = branch(
         True if not structure.explicit_group else (abs(fit.noise) > 5).mean() >= 0.1,
-        lambda: modes.search(structure, data, fit, chart.log_density, count),
+        lambda: modes.search(structure, data, fit, in_z, count),
         lambda: (single(modes.component_at(structure, fit)), np.False_),
     )
     several_peaks = mixture.active > 1
@@ -101,7 +102,7 @@ def draw(
         chart, component = targets.base_noise(structure, data, fit)
         mixture = single(component)
     elif structure.heavy_tailed and structure.geometry.funnel.any():
-        mixture = modes.add_ridges(structure, data, fit, mixture, chart.log_density, count)
+        mixture = modes.add_ridges(structure, data, fit, mixture, in_z, count)
     target = Target(chart.log_density, key, equation.num_unknowns, count)
     # A round of adaptation is worth while only if it costs less than the thinning that it saves.
     patience = 1 + int(np.log2(1 + num_chains * num_samples / count))

@@ -1,5 +1,6 @@
 """The fiducial density in the two coordinate systems in which a chain can run."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ def direct(structure: Structure, data: Data) -> Chart:
     equation, jacobian = structure.equation, structure.jacobian
     if jacobian.row_scale is not None:
         jacobian = jacobian._replace(row_scale=site_scales(equation, data))
-    return Chart(lambda z: on_host(_log_density(equation, data, jacobian, z)), lambda z: z)
+    return Chart(functools.partial(_log_density, equation, data, jacobian), lambda z: z)
 
 
 def suits_base_noise(structure: Structure) -> bool:
@@ -60,7 +61,7 @@ def base_noise(structure: Structure, data: Data, fit: Fit) -> tuple[Chart, Compo
 
     def log_density(states: Any) -> Any:
         z, log_volume = on_host(_solve_base(equation, *arguments, fit.z, states))
-        return in_z(z) + log_volume
+        return on_host(in_z(z)) + log_volume
 
     def to_z(states: Any) -> Any:
         return _solve_base(equation, *arguments, fit.z, states)[0]
