@@ -2,9 +2,10 @@
 
 from numpyro_fiducial import bartlett, distributions, losses, models
 from numpyro_fiducial.decisions import compare, decide, interval, pvalue, summary
-from numpyro_fiducial.derived import exceedance, quantile
+from numpyro_fiducial.derived.region import Region
+from numpyro_fiducial.derived.variables import exceedance, quantile
 from numpyro_fiducial.errors import FiducialError, FiducialWarning
-from numpyro_fiducial.explanation import Explanation
+from numpyro_fiducial.fitting.explanation import Explanation
 from numpyro_fiducial.model import FiducialModel
 from numpyro_fiducial.plots import (
     plot_compare,
@@ -19,7 +20,6 @@ from numpyro_fiducial.plots import (
     plot_risk,
 )
 from numpyro_fiducial.primitives import observe
-from numpyro_fiducial.region import Region
 from numpyro_fiducial.studies import coverage, frequentist_risk
 from numpyro_fiducial.version import __version__
 

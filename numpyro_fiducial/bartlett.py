@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from numpyro_fiducial.distributions.formulas import beta_nodes, check_between, on_host
+from numpyro_fiducial.distributions.formulas import beta_nodes, in_numpy
 from numpyro_fiducial.distributions.laws import Law
-from numpyro_fiducial.inputs import as_key, check_count
+from numpyro_fiducial.inputs import as_key, check_between, check_count
 
 # A tail that equals the allowed error, as 1/20 does 0.05, must not be decided by rounding.
 _TIE = 1 + 1e-12
@@ -184,7 +184,7 @@ def true_size(threshold: float, df1: float, df2: float, phi: ArrayLike) -> Any:
         factor = np.sqrt((df1 + df2) * (first + second) / (1 + phi[:, None]))
         return 2 * special.stdtr(df1 + df2, -threshold * factor) @ np.exp(weights)
 
-    return on_host(size)(phi)
+    return in_numpy(size)(phi)
 
 
 def _positive(**values: Any) -> list[float]:

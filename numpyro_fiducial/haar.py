@@ -16,16 +16,22 @@ from numpyro import handlers
 from numpyro.distributions import Delta, Distribution, ImproperUniform, constraints
 from numpyro.infer import init_to_uniform
 
-from numpyro_fiducial.equation.compiled import kernel, on_host
+from numpyro_fiducial.derived.likelihood import event_dim, pointwise
+from numpyro_fiducial.derived.simulation import (
+    forward_equation,
+    noise_law,
+    sample_noise,
+    site_names,
+)
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values
 from numpyro_fiducial.equation.dataset import equation_of, read_data
 from numpyro_fiducial.equation.density import Jacobian, log_jacobian, log_likelihood, site_scales
-from numpyro_fiducial.equation.inverse import carried_noise, closed_form, invert
+from numpyro_fiducial.equation.inverse import carried_noise, closed_form, invert, is_invertible
 from numpyro_fiducial.equation.program import Leaves, Program, trace_program
 from numpyro_fiducial.errors import FiducialError
-from numpyro_fiducial.likelihood import event_dim, pointwise
+from numpyro_fiducial.numerics.arrays import is_traced, on_host
 from numpyro_fiducial.samplers.run import run
-from numpyro_fiducial.simulation import forward_equation, noise_law, sample_noise, site_names
 from numpyro_fiducial.structure.fit import PROBE_KEY
 from numpyro_fiducial.structure.record import Structure
 
@@ -115,7 +121,7 @@ class BayesianModel:
 
     def _recall(self, program: Program, leaves: Leaves, args: Any, kwargs: Any) -> Known:
         known = self.known
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        if is_traced(leaves):
             if known is None or not _fits(known, program):
                 raise FiducialError(
                     "The model's structure cannot be found from traced arguments. Pass concrete "
@@ -159,7 +165,7 @@ def _require_density(structure: Structure) -> None:
         cause = "The fiducial of discrete data is a random set"
     elif structure.kind == "selected":
         cause = "The data do not determine every unknown"
-    elif closed_form(equation) is None and equation.blocks is None:
+    elif not is_invertible(equation):
         cause = f"Site(s) {equation.site_names} cannot be solved for noise that has a density"
     else:
         return

@@ -217,3 +217,12 @@ def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
     """Refuse a `value` that is not one of `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise FiducialError(f"`{name}` must be one of {list(choices)}, but is {value!r}.")
+
+
+def check_between(name: str, value: Any, low: float = -np.inf, high: float = np.inf) -> float:
+    """`value` as a float, which must lie strictly between `low` and `high`."""
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "iuf" or not low < value < high:
+        raise FiducialError(
+            f"`{name}` must be one number strictly between {low} and {high}, but is {value!r}."
+        )
+    return float(value)

@@ -6,12 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
 from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.inputs import check_probability
+from numpyro_fiducial.numerics.arrays import library_of
 
 __all__ = ["Loss", "absolute", "linex", "log", "pinball", "relative", "resolve", "squared"]
 
@@ -25,8 +22,7 @@ class Loss:
     parameters: tuple[float, ...] = ()
 
     def __call__(self, value: Any, action: Any) -> Any:
-        xp = jnp if isinstance(value, jax.Array) or isinstance(action, jax.Array) else np
-        return self.formula(xp, value, action, *self.parameters)
+        return self.formula(library_of(value, action), value, action, *self.parameters)
 
     def __repr__(self) -> str:
         return self.name + "".join(f"({parameter:g})" for parameter in self.parameters)

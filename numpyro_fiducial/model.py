@@ -8,33 +8,28 @@ from typing import Any
 import jax
 import numpy as np
 
-from numpyro_fiducial import (
-    adapters,
-    calls,
-    derived,
-    haar,
-    likelihood,
-    options,
-    posterior,
-    simulation,
-)
-from numpyro_fiducial.calls import Call
-from numpyro_fiducial.conditioning import Conditioned, classify_model
+from numpyro_fiducial import haar
+from numpyro_fiducial.derived import likelihood, simulation
+from numpyro_fiducial.derived.region import region
+from numpyro_fiducial.derived.tolerance import tolerance_interval
+from numpyro_fiducial.derived.variables import derive
 from numpyro_fiducial.equation.core import Data, Equation
 from numpyro_fiducial.equation.dataset import bind, observed_leaves
 from numpyro_fiducial.equation.program import Program
 from numpyro_fiducial.errors import FiducialError
-from numpyro_fiducial.explanation import Explanation, explain
+from numpyro_fiducial.fitting import adapters, calls, options, posterior
+from numpyro_fiducial.fitting.calls import Call
+from numpyro_fiducial.fitting.conditioning import Conditioned, classify_model
+from numpyro_fiducial.fitting.explanation import Explanation, explain
+from numpyro_fiducial.fitting.problem import Declared, Problem, with_statistics
+from numpyro_fiducial.fitting.sampler import Sampler
 from numpyro_fiducial.inputs import as_key, check_aligned, check_count, check_probability, clean
 from numpyro_fiducial.many.sampling import sample_many
-from numpyro_fiducial.problem import Declared, Problem, Sampler, with_statistics
-from numpyro_fiducial.region import region
+from numpyro_fiducial.numerics.settings import in_float64
 from numpyro_fiducial.results import InferenceData
-from numpyro_fiducial.settings import in_float64
 from numpyro_fiducial.structure.classify import classify
 from numpyro_fiducial.structure.counts import is_discrete
 from numpyro_fiducial.structure.record import Structure
-from numpyro_fiducial.tolerance import tolerance_interval
 
 SAMPLING_OPTIONS = ("num_samples", "num_chains", "precision", "keep_noise", "progress_bar")
 
@@ -249,7 +244,7 @@ class FiducialModel:
         Each is a function of the dict of one draw's variables, a `quantile` or an `exceedance`.
         """
         call = self._population_call(idata)
-        return derived.derive(self.fn, self._structure(call), call, idata, functions)
+        return derive(self.fn, self._structure(call), call, idata, functions)
 
     @in_float64
     def tolerance_interval(

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from numpyro_fiducial.equation import linalg
+from numpyro_fiducial.numerics import linalg
 
 PAIRS = {
     "inverse": (linalg.inverse, jnp.linalg.inv),

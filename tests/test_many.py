@@ -10,7 +10,7 @@ from numpyro.distributions import constraints
 from scipy import stats
 
 import numpyro_fiducial as nf
-from numpyro_fiducial.calls import make_call
+from numpyro_fiducial.fitting.calls import make_call
 from numpyro_fiducial.many.padding import pad
 from tests.support import assert_law, draws
 from tests.test_model import counted_compilations

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from numpyro_fiducial import results
-from numpyro_fiducial.corners import range_over_corners
 from numpyro_fiducial.decisions.elements import Element, Variable
 from numpyro_fiducial.decisions.vectorize import Vectorized, selection
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.numerics.corners import range_over_corners
 
 __all__ = ["Draws", "Element", "Var", "Variable", "disagree"]
 

@@ -12,16 +12,16 @@ from numpyro_fiducial.distributions.formulas import (
     beta_nodes,
     log_beta,
     lower_quantile,
-    namespace,
     student_cdf,
 )
+from numpyro_fiducial.numerics.arrays import library_of
 
 NODES = 1024
 
 
 def _mixture(x: Any, se1: Any, se2: Any, df1: Any, df2: Any) -> tuple[Any, Any, Any]:
     """Degrees of freedom, log scales and log weights of the Student laws that matter at `x`."""
-    xp = namespace(x)
+    xp = library_of(x)
     first, second = xp.log(df1) + 2 * xp.log(se1), xp.log(df2) + 2 * xp.log(se2)
     size = 2 * xp.log(xp.abs(x) + xp.minimum(se1, se2))
     further = xp.logaddexp(0, size - first), xp.logaddexp(0, size - second)
@@ -32,7 +32,7 @@ def _mixture(x: Any, se1: Any, se2: Any, df1: Any, df2: Any) -> tuple[Any, Any, 
 
 
 def _log_density(x: Any, *shape: Any) -> Any:
-    xp = namespace(x)
+    xp = library_of(x)
     df, log_scale, weights = _mixture(x, *shape)
     standard = x[..., None] * xp.exp(-log_scale)
     terms = weights - log_scale - (df + 1) / 2 * xp.log1p(standard**2 / df)
@@ -42,7 +42,7 @@ def _log_density(x: Any, *shape: Any) -> Any:
 
 
 def _cdf(x: Any, *shape: Any) -> Any:
-    xp = namespace(x)
+    xp = library_of(x)
     df, log_scale, weights = _mixture(x, *shape)
     negative = xp.where(x > 0, -x, x)[..., None]
     tail = (xp.exp(weights) * student_cdf(df, negative * xp.exp(-log_scale))).sum(-1)
@@ -51,7 +51,7 @@ def _cdf(x: Any, *shape: Any) -> Any:
 
 
 def _ppf(q: Any, se1: Any, se2: Any, df1: Any, df2: Any) -> Any:
-    xp = namespace(q)
+    xp = library_of(q)
     tail = xp.where(q > 0.5, 1 - q, q)
     lower = lower_quantile(_cdf, tail, xp.zeros_like(q), se1 + se2, se1, se2, df1, df2)
     return xp.where(q > 0.5, -lower, lower)

@@ -20,8 +20,8 @@ from numpyro_fiducial.distributions.formulas import (
     beta_nodes,
     log_beta,
     lower_quantile,
-    namespace,
 )
+from numpyro_fiducial.numerics.arrays import library_of
 
 NODES = 160
 TERMS = 20
@@ -34,7 +34,7 @@ def _legendre() -> tuple[np.ndarray, np.ndarray]:
 
 
 def _log_cosh(x: Any) -> Any:
-    return namespace(x).logaddexp(x, -x) - np.log(2).item()
+    return library_of(x).logaddexp(x, -x) - np.log(2).item()
 
 
 def _hypergeometric(rest: Any, n: Any) -> Any:
@@ -43,7 +43,7 @@ def _hypergeometric(rest: Any, n: Any) -> Any:
     JAX's own fails at large n. Euler's integral gives it at a few points, and a Chebyshev series
     in the square root of `rest`, in which it is smooth, gives it everywhere else.
     """
-    xp = namespace(rest)
+    xp = library_of(rest)
     odds, weights = beta_nodes(xp.full_like(n, 1.5), n - 2, NODES)
     points = chebyshev.chebpts1(TERMS)
     share, other = (xp.exp(-xp.logaddexp(0, sign * odds))[..., None] for sign in (-1, 1))
@@ -57,7 +57,7 @@ def _hypergeometric(rest: Any, n: Any) -> Any:
 
 def _log_density_of_z(z: Any, centre: Any, n: Any) -> Any:
     """`z` has one more axis than `centre`, which is atanh(r), and `n`."""
-    xp, df = namespace(z), n[..., None] - 1
+    xp, df = library_of(z), n[..., None] - 1
     apart, own, given = map(_log_cosh, (z - centre[..., None], z, centre[..., None]))
     hypergeometric = _hypergeometric(xp.exp(apart - own - given) / 2, n)
     return (
@@ -70,7 +70,7 @@ def _log_density_of_z(z: Any, centre: Any, n: Any) -> Any:
 
 def _cdf_of_z(z: Any, centre: Any, n: Any) -> Any:
     """Integrate the smaller tail, out to where the density has fallen by 16 decades."""
-    xp = namespace(z)
+    xp = library_of(z)
     outward = xp.where(z > centre, 1.0, -1.0)
     distance = outward * (z - centre)
     log_end = _log_cosh(distance) + 37 / (n - 2)
@@ -82,7 +82,7 @@ def _cdf_of_z(z: Any, centre: Any, n: Any) -> Any:
 
 
 def _log_density(rho: Any, r: Any, n: Any) -> Any:
-    xp = namespace(rho)
+    xp = library_of(rho)
     outside = xp.abs(rho) >= 1
     z = xp.arctanh(xp.where(outside, 0.0, rho))
     density = _log_density_of_z(z[..., None], xp.arctanh(r), n)[..., 0] + 2 * _log_cosh(z)
@@ -90,14 +90,14 @@ def _log_density(rho: Any, r: Any, n: Any) -> Any:
 
 
 def _cdf(rho: Any, r: Any, n: Any) -> Any:
-    xp = namespace(rho)
+    xp = library_of(rho)
     outside = xp.abs(rho) >= 1
     below = _cdf_of_z(xp.arctanh(xp.where(outside, 0.0, rho)), xp.arctanh(r), n)
     return xp.where(outside, rho > 0, below)
 
 
 def _ppf(q: Any, r: Any, n: Any) -> Any:
-    xp = namespace(q)
+    xp = library_of(q)
     side = xp.where(q > 0.5, -1.0, 1.0)
     centre = side * xp.arctanh(r)
     z = lower_quantile(_cdf_of_z, xp.where(q > 0.5, 1 - q, q), centre, n**-0.5, centre, n)

@@ -18,7 +18,7 @@ from numpyro_fiducial.distributions.logspace import (
     swap_where,
 )
 from numpyro_fiducial.distributions.standard import Map, Step, is_constant
-from numpyro_fiducial.roots import solve_increasing
+from numpyro_fiducial.numerics.roots import solve_increasing
 
 TailFunction = Callable[[Array], Tails]
 

@@ -11,7 +11,8 @@ from numpyro.distributions import Distribution
 from scipy import special
 
 from numpyro_fiducial.errors import FiducialError
-from numpyro_fiducial.roots import solve_increasing
+from numpyro_fiducial.numerics.arrays import is_traced, library_of
+from numpyro_fiducial.numerics.roots import solve_increasing
 
 # Points per NumPy call: each spreads over thousands of quadrature nodes.
 CHUNK = 64
@@ -28,21 +29,7 @@ class Family(NamedTuple):
     isf: Formula
 
 
-def check_between(name: str, value: Any, low: float = -np.inf, high: float = np.inf) -> float:
-    """`value` as a float, which must lie strictly between `low` and `high`."""
-    if np.ndim(value) or np.asarray(value).dtype.kind not in "iuf" or not low < value < high:
-        raise FiducialError(
-            f"`{name}` must be one number strictly between {low} and {high}, but is {value!r}."
-        )
-    return float(value)
-
-
-def namespace(array: Any) -> Any:
-    """`jax.numpy` for a JAX array, and otherwise NumPy."""
-    return jnp if isinstance(array, jax.Array) else np
-
-
-def on_host(formula: Formula) -> Formula:
+def in_numpy(formula: Formula) -> Formula:
     """Run an elementwise formula on broadcast NumPy float64 arrays, in bounded memory."""
 
     def call(*arguments: ArrayLike) -> Any:
@@ -59,14 +46,14 @@ def on_host(formula: Formula) -> Formula:
 
 def log_beta(a: Any, b: Any) -> Any:
     """The logarithm of the beta function."""
-    if namespace(a) is np:
+    if library_of(a) is np:
         return special.betaln(a, b)
     return jax.lax.lgamma(a) + jax.scipy.special.gammaln(b) - jax.lax.lgamma(a + b)
 
 
 def student_cdf(df: Any, x: Any) -> Any:
     """Student's distribution function, with a finite derivative at zero."""
-    if namespace(x) is np:
+    if library_of(x) is np:
         return special.stdtr(df, x)
     near = jnp.abs(x) < 1e-4
     square = jnp.where(near, 1.0, x) ** 2
@@ -88,7 +75,7 @@ def beta_nodes(a: Any, b: Any, count: int, further: tuple[Any, Any] = (0, 0)) ->
     The trapezoid rule converges geometrically in the log odds. `further` extends the grid to the
     left and right, for an integrand whose mass lies out in the beta law's tails.
     """
-    xp = namespace(a)
+    xp = library_of(a)
 
     def reach(rate: Any, extra: Any) -> Any:
         def at_depth(depth: float) -> Any:
@@ -105,7 +92,7 @@ def beta_nodes(a: Any, b: Any, count: int, further: tuple[Any, Any] = (0, 0)) ->
 
 def lower_quantile(cdf: Formula, q: Any, start: Any, step: Any, *shape: Any) -> Any:
     """Invert `cdf` over the real line for 0 <= q <= 1/2, searching in `step`s from `start`."""
-    xp = namespace(q)
+    xp = library_of(q)
     target = xp.log(xp.where(q > 0, q, 0.5))
 
     # On these scales even a Cauchy tail is nearly a straight line.
@@ -136,7 +123,7 @@ class ExactDistribution(Distribution):
 
     def __init__(self, *parameters: Any, validate_args: bool | None) -> None:
         for (name, constraint), value in zip(self.arg_constraints.items(), parameters, strict=True):
-            if not _is_traced(value):
+            if not is_traced(value):
                 value = np.array(value, float)[()]
                 if validate_args is not False and not np.all(constraint(value) & (value < np.inf)):
                     raise FiducialError(
@@ -169,10 +156,6 @@ class ExactDistribution(Distribution):
 
     def _evaluate(self, formula: Formula, value: Any) -> Any:
         arguments = [value, *self._parameters]
-        if not any(map(_is_traced, arguments)):
-            return on_host(formula)(*arguments)
+        if not is_traced(arguments):
+            return in_numpy(formula)(*arguments)
         return formula(*jnp.broadcast_arrays(*(jnp.array(each, float) for each in arguments)))
-
-
-def _is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer)

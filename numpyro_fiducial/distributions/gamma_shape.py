@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from numpyro_fiducial.distributions.formulas import Family, namespace
+from numpyro_fiducial.distributions.formulas import Family
 from numpyro_fiducial.distributions.special import STIRLING
+from numpyro_fiducial.numerics.arrays import library_of
 
 NUM_NODES = 64
 SHIFT = 12
@@ -20,7 +21,7 @@ SHIFT = 12
 
 def _stirling_error(z: Any) -> Any:
     """Log Γ(z) less Stirling's formula, up to a multiple of 2πi, off the negative axis."""
-    xp = namespace(z)
+    xp = library_of(z)
     near = abs(z) < 2 * SHIFT
     low = xp.where(near, z, 1.0)
     raised = low + SHIFT
@@ -31,14 +32,14 @@ def _stirling_error(z: Any) -> Any:
 
 
 def _log_g(z: Any, n: float) -> Any:
-    xp = namespace(z)
+    xp = library_of(z)
     own, total = _stirling_error(xp.stack([z, n * z]))
     return n * own - total - (n - 1) / 2 * xp.log(z)
 
 
 def saddle(statistic: Any, n: float) -> Any:
     """The shape at which `statistic` is the expected value of W."""
-    xp = namespace(statistic)
+    xp = library_of(statistic)
     # z E(W) moves only from n - 1 to half of that, so a coarse table of it inverts well.
     z = np.geomspace(1e-7, 1e7, 4096)
     expected = _log_g(z * (1 + 1e-4j), n).imag / -1e-4
@@ -48,7 +49,7 @@ def saddle(statistic: Any, n: float) -> Any:
 
 def tails(shape: Any, statistic: Any, n: float) -> tuple[Any, Any]:
     """P(W <= statistic) and its complement, at each `shape`. They rise and fall with it."""
-    xp = namespace(shape)
+    xp = library_of(shape)
     centre = saddle(statistic, n)
     step = xp.sqrt(40 / (statistic * centre)) / NUM_NODES
     root = 1 + 1j * step * (np.arange(NUM_NODES) + 0.5)

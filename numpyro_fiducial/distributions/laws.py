@@ -14,9 +14,10 @@ from scipy import special
 from numpyro_fiducial.distributions import gamma_shape
 from numpyro_fiducial.distributions.behrens_fisher import BehrensFisher
 from numpyro_fiducial.distributions.correlation import Correlation
-from numpyro_fiducial.distributions.formulas import Family, namespace, on_host
+from numpyro_fiducial.distributions.formulas import Family, in_numpy
 from numpyro_fiducial.distributions.truncated_pareto import TruncatedPareto
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.numerics.arrays import library_of
 
 
 class _Map(NamedTuple):
@@ -52,7 +53,7 @@ def _basu_pivot(rho: Any, slope: float, norm: float) -> Any:
 
 def solve_basu(pivot: Any, slope: Any, norm: Any) -> Any:
     """The correlation at which the pivot of Basu's example takes this value."""
-    xp = namespace(pivot)
+    xp = library_of(pivot)
     angle = xp.arctan(pivot / norm)
     return xp.sin(angle + xp.arcsin(slope * xp.cos(angle)))
 
@@ -67,9 +68,9 @@ _FAMILIES = {
     "generalized_gamma": _from_scipy("gengamma"),
     "f": _from_scipy("f")._replace(ppf=_f_quantile, isf=lambda q, a, b: 1 / _f_quantile(q, b, a)),
     "beta": _from_scipy("beta"),
-    "correlation": Family(*map(on_host, Correlation.family)),
-    "behrens_fisher": Family(*map(on_host, BehrensFisher.family)),
-    "truncated_pareto": Family(*map(on_host, TruncatedPareto.family)),
+    "correlation": Family(*map(in_numpy, Correlation.family)),
+    "behrens_fisher": Family(*map(in_numpy, BehrensFisher.family)),
+    "truncated_pareto": Family(*map(in_numpy, TruncatedPareto.family)),
     "gamma_shape": gamma_shape.FAMILY,
     "basu": Family(
         cdf=lambda x, *shape: special.ndtr(_basu_pivot(x, *shape)),

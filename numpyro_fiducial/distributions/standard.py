@@ -287,3 +287,15 @@ _FAMILIES: dict[type, Callable[[Any], tuple[Distribution, list[Step]]]] = {
     dist.TransformedDistribution: _transformed,
     dist.FoldedDistribution: _transformed,
 }
+
+
+def innermost(constraint: Any) -> Any:
+    """The constraint that `constraints.independent` wraps, to any depth."""
+    while hasattr(constraint, "base_constraint"):
+        constraint = constraint.base_constraint
+    return constraint
+
+
+def has_density(law: Distribution) -> bool:
+    """Whether a law defines `log_prob`."""
+    return type(law).log_prob is not Distribution.log_prob

@@ -10,21 +10,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 from numpyro.distributions import constraints
 
-from numpyro_fiducial.distributions.formulas import ExactDistribution, Family, namespace
+from numpyro_fiducial.distributions.formulas import ExactDistribution, Family
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.numerics.arrays import library_of
 
 
 def _log_ratio(larger: Any, smaller: Any) -> Any:
-    return namespace(larger).log1p((larger - smaller) / smaller)
+    return library_of(larger).log1p((larger - smaller) / smaller)
 
 
 def _mass(index: Any, low: Any, high: Any) -> Any:
     """The mass below `high` of the untruncated law that starts at `low`."""
-    return -namespace(index).expm1(-index * _log_ratio(high, low))
+    return -library_of(index).expm1(-index * _log_ratio(high, low))
 
 
 def _log_density(x: Any, index: Any, low: Any, high: Any) -> Any:
-    xp = namespace(x)
+    xp = library_of(x)
     outside = (x < low) | (x > high)
     constant = xp.log(index / low) - xp.log(_mass(index, low, high))
     density = constant - (index + 1) * _log_ratio(xp.where(outside, low, x), low)
@@ -32,17 +33,17 @@ def _log_density(x: Any, index: Any, low: Any, high: Any) -> Any:
 
 
 def _cdf(x: Any, index: Any, low: Any, high: Any) -> Any:
-    return _mass(index, low, namespace(x).clip(x, low, high)) / _mass(index, low, high)
+    return _mass(index, low, library_of(x).clip(x, low, high)) / _mass(index, low, high)
 
 
 def _sf(x: Any, index: Any, low: Any, high: Any) -> Any:
-    xp = namespace(x)
+    xp = library_of(x)
     x = xp.clip(x, low, high)
     return xp.exp(-index * _log_ratio(x, low)) * _mass(index, x, high) / _mass(index, low, high)
 
 
 def _quantile(below: Any, above: Any, index: Any, low: Any, high: Any) -> Any:
-    xp = namespace(below)
+    xp = library_of(below)
     mass, beyond = _mass(index, low, high), xp.exp(-index * _log_ratio(high, low))
     log_rest = xp.where(below * mass < 0.5, xp.log1p(-below * mass), xp.log(beyond + above * mass))
     point = xp.minimum(low * xp.exp(-log_rest / index), high)
@@ -50,7 +51,7 @@ def _quantile(below: Any, above: Any, index: Any, low: Any, high: Any) -> Any:
 
 
 def _mean_power(power: Any, index: Any, low: Any, high: Any) -> Any:
-    xp = namespace(power)
+    xp = library_of(power)
     rate = xp.where(index == power, 1.0, index - power)
     integral = xp.where(index == power, _log_ratio(high, low), _mass(rate, low, high) / rate)
     return low**power * index * integral / _mass(index, low, high)
@@ -87,7 +88,7 @@ class TruncatedPareto(ExactDistribution):
     ) -> None:
         super().__init__(index, low, high, validate_args=validate_args)
         width = self.high - self.low
-        if validate_args is not False and namespace(width) is np and np.any(width <= 0):
+        if validate_args is not False and library_of(width) is np and np.any(width <= 0):
             raise FiducialError(f"`TruncatedPareto` needs `low` < `high`; got {low!s}, {high!s}.")
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Logistic, biject_to, constraints
 
+from numpyro_fiducial.distributions.standard import innermost
 from numpyro_fiducial.distributions.tails import from_logit, logit
 from numpyro_fiducial.equation.graph import put_together
 from numpyro_fiducial.equation.program import Leaves, Program
@@ -139,8 +140,7 @@ class Equation:
         """Which coordinates of z pass through a constraint's transform."""
         flags = np.zeros(self.num_columns, bool)
         for name, columns in self.columns.items():
-            limit = put_together(self.program.parts["constraint"][name], lambda _: None)
-            limit = getattr(limit, "base_constraint", limit)
+            limit = self.constraint_form(name)
             flags[columns] = not self.relaxed and type(limit) is not type(constraints.real)
         return flags if self.free is None else flags[np.array(self.free)]
 
@@ -160,6 +160,15 @@ class Equation:
 
     def constraint(self, data: Data, params: Mapping[str, Any], name: str) -> Any:
         return self.program.read("constraint", data.leaves, params, [name])[name]
+
+    def constraint_form(self, name: str) -> Any:
+        """An unknown's innermost constraint, without the bounds that must be computed."""
+        return innermost(put_together(self.program.parts["constraint"][name], lambda _: None))
+
+    def has_fixed_range(self, name: str) -> bool:
+        """Whether each element of an unknown has ends that depend on no unknown."""
+        elementwise = self.constraint_form(name).event_dim == 0
+        return elementwise and not self.program.reads("constraint", name)
 
     def transform(self, data: Data, params: Mapping[str, Any], name: str) -> Any:
         return biject_to(constraints.real if self.relaxed else self.constraint(data, params, name))
@@ -186,6 +195,9 @@ class Equation:
     def generate(self, data: Data, params: Values, noise: Values) -> Array:
         """G, as a vector."""
         return self.flatten(self.program.read("generated", data.leaves, params | noise))
+
+    def generate_from_pivots(self, data: Data, params: Values, pivots: Values) -> Array:
+        return self.generate(data, params, self.noise_from_pivots(data, params, pivots))
 
     def flatten(self, sites: Mapping[str, Any]) -> Array:
         """Observed sites as the vector y."""

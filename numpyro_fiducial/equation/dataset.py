@@ -9,8 +9,17 @@ import numpy as np
 from jax.extend.core import Var
 
 from numpyro_fiducial.equation.compiled import kernel
-from numpyro_fiducial.equation.core import EXACT, INTERVAL, LEFT, MISSING, RIGHT, Data, Equation
-from numpyro_fiducial.equation.program import Leaves, trace_program
+from numpyro_fiducial.equation.core import (
+    EXACT,
+    INTERVAL,
+    LEFT,
+    MISSING,
+    RIGHT,
+    Data,
+    Equation,
+    Values,
+)
+from numpyro_fiducial.equation.program import EQUATION_ROLES, Leaves, trace_program
 from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.limits import MAX_OBSERVATIONS, MAX_UNKNOWNS, check_limit
 
@@ -80,14 +89,13 @@ def read_data(equation: Equation, leaves: Leaves) -> tuple[Data, Any]:
 def reads_observed(equation: Equation, role: str, name: str) -> bool:
     """Whether a part of the model depends on the observed values other than through `obs=`."""
     program = equation.program
-    observed = frozenset().union(*(program.sources("observed", s) for s in equation.site_names))
-    return not observed.isdisjoint(program.sources(role, name))
+    return not program.role_sources("observed").isdisjoint(program.sources(role, name))
 
 
 def is_leaky(equation: Equation) -> bool:
     """Whether G, a noise law or a constraint reads the observed values, as lagged data do."""
-    roles = ("generated", "law", "constraint")
-    return any(reads_observed(equation, r, n) for r in roles for n in equation.program.names(r))
+    program = equation.program
+    return not program.role_sources("observed").isdisjoint(program.role_sources(*EQUATION_ROLES))
 
 
 def observed_leaves(equation: Equation, data: Data) -> dict[str, Any]:
@@ -209,3 +217,9 @@ def _check_sites(equation: Equation) -> None:
             )
     check_limit("observations", equation.num_rows, MAX_OBSERVATIONS)
     check_limit("unknowns", equation.num_unknowns, MAX_UNKNOWNS)
+
+
+@kernel
+def unknowns_of(equation: Equation, data: Data, points: Any) -> Values:
+    """The unknowns at each row of finite coordinates."""
+    return jax.vmap(lambda z: equation.unknowns(data, z))(points)

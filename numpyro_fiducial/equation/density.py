@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_fiducial.distributions.tails import log_cdf, log_sf
-from numpyro_fiducial.equation import linalg
 from numpyro_fiducial.equation.core import (
     EXACT,
     INTERVAL,
@@ -20,6 +19,7 @@ from numpyro_fiducial.equation.core import (
     located,
 )
 from numpyro_fiducial.equation.inverse import by_row, invert, solved_noise
+from numpyro_fiducial.numerics import linalg
 
 # Log densities below this mark data that the unknowns cannot produce.
 IMPOSSIBLE = -1e100
@@ -44,6 +44,12 @@ class Jacobian(NamedTuple):
     base: Any = None
     row_scale: Any = None
     factor: Any = None
+
+    def rescaled(self, equation: Equation, data: Data) -> "Jacobian":
+        """The same Jacobian for other observed values."""
+        if self.row_scale is None:
+            return self
+        return self._replace(row_scale=site_scales(equation, data))
 
 
 def log_noise_density(equation: Equation, data: Data, values: Values, name: str) -> Array:

@@ -14,14 +14,15 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import biject_to
 
-from numpyro_fiducial.equation import linalg
-from numpyro_fiducial.equation.compiled import batched, kernel
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values
 from numpyro_fiducial.equation.dataset import describe_row
 from numpyro_fiducial.equation.noise import draw_pivots
 from numpyro_fiducial.equation.sparsity import Blocks, arrange, find_entries, match_rows
 from numpyro_fiducial.errors import FiducialError
-from numpyro_fiducial.roots import solve_increasing
+from numpyro_fiducial.numerics import linalg
+from numpyro_fiducial.numerics.batching import batched
+from numpyro_fiducial.numerics.roots import solve_increasing
 
 MAX_STEPS = 100
 # Where the search starts, in unconstrained noise: not at 0, where u³ has no slope.

@@ -1,7 +1,5 @@
 """Solve the equation for its noise: u(θ, y)."""
 
-import functools
-import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -88,11 +86,6 @@ def by_row(equation: Equation, per_noise: dict[str, Any], xp: Any = jnp) -> Arra
     return flat if closed_form(equation) is not None else flat[implicit.matching(equation)]
 
 
-def unflatten_noise(equation: Equation, names: list[str], flat: Any) -> Values:
-    """Cut a vector into the noise sites `names`."""
-    sizes = [math.prod(equation.shape(name)) for name in names]
-    ends = functools.reduce(lambda ends, size: [*ends, ends[-1] + size], sizes, [0])
-    return {
-        name: flat[start:stop].reshape(equation.shape(name))
-        for name, start, stop in zip(names, ends, ends[1:], strict=False)
-    }
+def is_invertible(equation: Equation) -> bool:
+    """Whether a way to solve for the noise is known, in closed form or numerically."""
+    return closed_form(equation) is not None or equation.blocks is not None

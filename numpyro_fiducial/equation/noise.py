@@ -6,12 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 
 from numpyro_fiducial.distributions.host import host_sampler
 from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import LOGISTIC, Data, Equation, Values
 from numpyro_fiducial.equation.graph import output_indices, put_together
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.numerics.arrays import is_traced
 
 
 def draw_pivots(
@@ -19,7 +21,7 @@ def draw_pivots(
 ) -> Values:
     """`count` independent draws of the pivots, from raw key data. Traceable."""
     names = equation.program.names("law") if names is None else names
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in (key, *data.leaves))
+    traced = is_traced(key, data.leaves)
     pivots = {}
     for name in names:
         index = equation.program.names("law").index(name)
@@ -66,3 +68,11 @@ def _draw(equation: Equation, data: Data, key: Any, *, name: str, count: int) ->
             "unknown with `numpyro.param`."
         ) from None
     return values if name in equation.shaped_noise else jnp.asarray(values, equation.dtype(name))
+
+
+def is_standard_normal(equation: Equation, data: Data, names: Sequence[str]) -> bool:
+    """Whether each of these noise sites has the standard normal law."""
+    laws = [host_law(equation, data, name) for name in names]
+    return all(
+        type(law) is dist.Normal and np.all(law.loc == 0) and np.all(law.scale == 1) for law in laws
+    )

@@ -1,8 +1,7 @@
 """Trace a user's function into a `Program`, which stands for it in everything compiled."""
 
+import contextlib
 import functools
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +25,8 @@ from numpyro_fiducial.errors import FiducialError
 
 MAX_PROGRAMS = 32
 ROLES = ("constraint", "guess", "law", "noise", "generated", "observed", "flags", "variable")
+# The roles that make up the equation, as against its data and its variables.
+EQUATION_ROLES = ("generated", "law", "constraint")
 
 Leaves = tuple[Any, ...]
 
@@ -62,6 +63,15 @@ class Program:
     def sources(self, role: str, name: str) -> frozenset[Var]:
         return self.graph.sources(self.atoms(role, name))
 
+    def role_sources(self, *roles: str) -> frozenset[Var]:
+        """The inputs on which any part with one of these roles depends."""
+        return frozenset().union(*(self.sources(r, n) for r in roles for n in self.parts[r]))
+
+    @property
+    def num_variable_values(self) -> int:
+        """How many numbers the deterministic sites hold."""
+        return sum(self.aval("variable", name).size for name in self.parts["variable"])
+
     def reads(self, role: str, name: str) -> set[str]:
         """The unknowns and noise sites on which a part depends."""
         sources = self.sources(role, name)
@@ -89,28 +99,15 @@ class Program:
         return {name: put_together(part, lookup.__getitem__) for name, part in parts.items()}
 
 
-class _Recent:
-    """A mapping that forgets what was used least recently."""
-
-    def __init__(self, size: int) -> None:
-        self._size, self._lock = size, threading.Lock()
-        self._items: OrderedDict[Hashable, Any] = OrderedDict()
-
-    def get(self, key: Hashable) -> Any:
-        with self._lock:
-            if key in self._items:
-                self._items.move_to_end(key)
-            return self._items.get(key)
-
-    def put(self, key: Hashable, value: Any) -> None:
-        with self._lock:
-            self._items[key] = value
-            if len(self._items) > self._size:
-                self._items.popitem(last=False)
+@functools.lru_cache(maxsize=MAX_PROGRAMS)
+def _program_slot(key: Hashable) -> list[Program]:
+    """Holds the program with this key, once there is one, for as long as it stays in use."""
+    return []
 
 
-_programs = _Recent(MAX_PROGRAMS)
-_layouts = _Recent(8 * MAX_PROGRAMS)
+@functools.lru_cache(maxsize=8 * MAX_PROGRAMS)
+def _layout_slot(key: Hashable) -> list[Any]:
+    return []
 
 
 def trace_program(
@@ -150,30 +147,30 @@ def trace_program(
 
     # The sites' shapes take a trace of their own, so they are remembered and then confirmed.
     signature = tuple(_signature(leaf) for leaf in flat)
-    layout_key = (id(fn), tree, signature, simulated is None, jax.enable_x64.value)
+    layouts = _layout_slot((id(fn), tree, signature, simulated is None, jax.enable_x64.value))
     closed = None
-    if (layout := _layouts.get(layout_key)) is not None:
-        try:
-            closed, sites, parts = trace(layout[0])
-            closed = closed if (sites.inputs, sites.declared_shapes) == layout else None
-        except Exception:
-            closed = None
+    for layout in layouts[:1]:
+        with contextlib.suppress(Exception):
+            attempt, sites, parts = trace(layout[0])
+            closed = attempt if (sites.inputs, sites.declared_shapes) == layout else None
+            del attempt
     if closed is None:
         closed, sites, parts = _explaining_errors(lambda: trace(trace({})[1].inputs))
-        _layouts.put(layout_key, (sites.inputs, sites.declared_shapes))
+        layout = sites.inputs, sites.declared_shapes
+        layouts[:] = [layout]
 
-    key = _key(closed, sites, parts)
-    if _programs.get(key) is None and _holds_stale_precision(closed):
-        del closed, sites, key
+    programs = _program_slot(_key(closed, sites, parts))
+    if not programs and _holds_stale_precision(closed):
+        del closed, sites
         jax.clear_caches()
-        closed, sites, parts = trace(_layouts.get(layout_key)[0])
-        key = _key(closed, sites, parts)
-    if (program := _programs.get(key)) is None:
+        closed, sites, parts = trace(layout[0])
+        programs = _program_slot(_key(closed, sites, parts))
+    if not programs:
         graph = Graph(closed)
         inputs = graph.inputs[len(graph.inputs) - len(sites.inputs) :]
-        named = dict(zip(_layouts.get(layout_key)[0], inputs, strict=True))
-        program = Program(graph, named, parts, sites.dims, sites.type_ii)
-        _programs.put(key, program)
+        named = dict(zip(layout[0], inputs, strict=True))
+        programs.append(Program(graph, named, parts, sites.dims, sites.type_ii))
+    program = programs[0]
     constants = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]
     return program, (*constants, *traced.values())
 

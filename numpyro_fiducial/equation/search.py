@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.distributions import Distribution, biject_to
+from numpyro.distributions import biject_to
 
-from numpyro_fiducial.equation.arrays import in_pieces, namespace, take
-from numpyro_fiducial.equation.compiled import MAX_BATCH_ELEMENTS, batched, kernel, on_host, repeat
+from numpyro_fiducial.distributions.standard import has_density, innermost
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values
 from numpyro_fiducial.equation.solve import follow, residual, solve
-from numpyro_fiducial.roots import solve_increasing
+from numpyro_fiducial.numerics.arrays import namespace, on_host, take
+from numpyro_fiducial.numerics.batching import MAX_BATCH_ELEMENTS, batched, in_pieces
+from numpyro_fiducial.numerics.control import repeat
+from numpyro_fiducial.numerics.roots import solve_increasing
 
 PIECE = 512
 MAX_RETRIES = 4
@@ -210,7 +213,7 @@ def _exaggerate(equation: Equation, data: Data, pivots: Values) -> Values:
     def stretch(name: str, values: Array) -> Array:
         law = equation.pivot_law(data, name)
         # Only a density vouches for the support.
-        if type(law).log_prob is Distribution.log_prob or law.support.is_discrete:
+        if not has_density(law) or law.support.is_discrete:
             return values
         transform, factors = biject_to(law.support), np.geomspace(1, 100, len(values))
         return jax.vmap(lambda u, factor: transform(factor * transform.inv(u)))(values, factors)
@@ -263,8 +266,7 @@ def unknowns_at(equation: Equation, data: Data, z: Any) -> Values:
     def one(z: Array) -> Values:
         params = equation.unknowns(data, z)
         for name, columns in equation.columns.items():
-            limit = equation.constraint(data, params, name)
-            limit = getattr(limit, "base_constraint", limit)
+            limit = innermost(equation.constraint(data, params, name))
             # NumPyro's sigmoid stops just short of 0 and 1.
             if hasattr(limit, "lower_bound") and hasattr(limit, "upper_bound"):
                 own = z[columns].reshape(equation.shape(name))

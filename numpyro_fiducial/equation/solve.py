@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_fiducial.distributions.tails import logit
-from numpyro_fiducial.equation import linalg
 from numpyro_fiducial.equation.core import Data, Equation, Values
 from numpyro_fiducial.equation.inverse import closed_form
 from numpyro_fiducial.equation.symbolic import Step, undo
+from numpyro_fiducial.numerics import linalg
 
 MAX_STEPS = 120
 LEAST_DAMPING = 1e-14

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from numpyro_fiducial import posterior, results
+from numpyro_fiducial import results
 from numpyro_fiducial.equation.status import Status, failure
 from numpyro_fiducial.errors import FiducialError
-from numpyro_fiducial.problem import Declared, Problem
+from numpyro_fiducial.fitting import posterior
+from numpyro_fiducial.fitting.problem import Declared, Problem
 from numpyro_fiducial.samplers.devices import map_structures
 from numpyro_fiducial.samplers.run import Completed, complete, run
 from numpyro_fiducial.structure.record import Structure
@@ -27,11 +28,6 @@ def progress(total: int, progress_bar: bool | None) -> tqdm:
     hidden = None if progress_bar is None else not progress_bar
     delay = 0.0 if progress_bar else 1.0
     return tqdm(total=total, disable=hidden, delay=delay, leave=False, unit=" data sets")
-
-
-def keys_for(key: np.ndarray, *path: int) -> np.ndarray:
-    """Raw key data of the stream at `path` below `key`."""
-    return np.random.SeedSequence(key.tolist(), spawn_key=path).generate_state(2)
 
 
 def under_handler(model: Any, handler: Callable[..., Any]) -> Any:

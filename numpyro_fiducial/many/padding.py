@@ -13,11 +13,11 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from numpyro.primitives import Messenger
 
-from numpyro_fiducial.calls import Call
 from numpyro_fiducial.equation.core import Equation
 from numpyro_fiducial.equation.graph import Composite, Template, put_together
 from numpyro_fiducial.equation.program import Program, trace_program
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.fitting.calls import Call
 from numpyro_fiducial.many.batch import SITE_ARGUMENT
 
 SMALLEST, GROWTH = 32, 4

@@ -9,22 +9,22 @@ import jax
 import numpy as np
 
 from numpyro_fiducial import results
-from numpyro_fiducial.calls import Call
 from numpyro_fiducial.errors import FiducialError, FiducialWarning
+from numpyro_fiducial.fitting.calls import Call
+from numpyro_fiducial.fitting.problem import Problem
 from numpyro_fiducial.limits import MAX_RESULT_VALUES, check_limit
 from numpyro_fiducial.many.batch import (
     DATASET,
     Groups,
     corner,
     draw_all,
-    keys_for,
     progress,
     result_of,
     stack,
     under_handler,
 )
 from numpyro_fiducial.many.padding import masked, pad
-from numpyro_fiducial.problem import Problem
+from numpyro_fiducial.numerics.keys import keys_for, seed_of
 
 CHUNK = 256
 # So few shapes are cheaper to compile than to pad, and keep a model's short routes.
@@ -118,8 +118,8 @@ def _job(model: Any, padder: Any, call: Call, key: np.ndarray, options: Mapping[
 
 def _check_size(jobs: Sequence[Any], count: int, options: Mapping[str, Any]) -> None:
     def width(problem: Problem) -> int:
-        equation, program = problem.equation, problem.equation.program
-        size = sum(program.aval("variable", name).size for name in program.names("variable"))
+        equation = problem.equation
+        size = equation.program.num_variable_values
         return int(size + equation.num_columns + options["keep_noise"] * equation.num_noise)
 
     widest = max((width(job.problem) for job in jobs if isinstance(job, _Job)), default=0)
@@ -204,7 +204,7 @@ def _assemble(labels: list[Any], outcomes: Sequence[Any], key: np.ndarray) -> re
         coords=coords | {DATASET: labels},
         attrs={
             "fiducial_kind": ", ".join(kinds),
-            "seed": int(key.astype(">u4").view(">i8")[0]),
+            "seed": seed_of(key),
             "num_failed": len(failures),
         },
         variable_attrs={"guarantees": reasons},

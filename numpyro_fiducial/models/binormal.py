@@ -8,16 +8,16 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from numpyro_fiducial.calls import Call
 from numpyro_fiducial.distributions.correlation import solve_elfving
-from numpyro_fiducial.distributions.formulas import namespace
 from numpyro_fiducial.distributions.laws import Law, solve_basu
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.fitting.calls import Call
+from numpyro_fiducial.fitting.problem import Declared, Problem, with_statistics
 from numpyro_fiducial.inputs import check_count, clean
 from numpyro_fiducial.model import FiducialModel
 from numpyro_fiducial.models import ready
+from numpyro_fiducial.numerics.arrays import library_of
 from numpyro_fiducial.primitives import observe
-from numpyro_fiducial.problem import Declared, Problem, with_statistics
 
 
 def sample_correlation(x: Any, y: Any) -> float:
@@ -111,12 +111,12 @@ class _Basu(ready.ReadyModel):
 
         def given_of(x: Any = None, y: Any = None) -> Any:
             values = x if given == "x" else y
-            return namespace(values).asarray(values, float)
+            return library_of(values).asarray(values, float)
 
         def statistics(observed: Mapping[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
             values = given_of(*args, **kwargs)
             slope = (values * observed[response]).sum() / (values**2).sum()
-            return {"slope": namespace(slope).where(abs(slope) < 1, slope, np.nan)}
+            return {"slope": library_of(slope).where(abs(slope) < 1, slope, np.nan)}
 
         def reduced(*args: Any, **kwargs: Any) -> None:
             rho, z = ready.correlation_unknown(), numpyro.sample("z", dist.Normal(0.0, 1.0))

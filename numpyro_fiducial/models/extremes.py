@@ -8,16 +8,16 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from numpyro_fiducial.calls import Call
 from numpyro_fiducial.distributions.extremes import GEV, GeneralizedPareto
-from numpyro_fiducial.distributions.formulas import check_between
 from numpyro_fiducial.equation.dataset import bind
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.fitting.calls import Call
+from numpyro_fiducial.fitting.problem import Declared
+from numpyro_fiducial.inputs import check_between
 from numpyro_fiducial.model import FiducialModel
 from numpyro_fiducial.models import covariates, ready
 from numpyro_fiducial.models.pivotal import unprobed
 from numpyro_fiducial.primitives import observe
-from numpyro_fiducial.problem import Declared
 from numpyro_fiducial.structure.aliases import null_space
 from numpyro_fiducial.structure.record import Structure
 

@@ -12,15 +12,15 @@ from jax.scipy.special import ndtri
 from scipy import special
 
 from numpyro_fiducial.distributions import gamma_shape
-from numpyro_fiducial.distributions.formulas import namespace
 from numpyro_fiducial.distributions.laws import Law
 from numpyro_fiducial.distributions.tails import from_logit
+from numpyro_fiducial.fitting.problem import Declared
 from numpyro_fiducial.models import covariates, ready
 from numpyro_fiducial.models.life import spare_lifetimes
 from numpyro_fiducial.models.pivotal import PivotalModel
+from numpyro_fiducial.numerics.arrays import library_of
+from numpyro_fiducial.numerics.roots import solve_increasing
 from numpyro_fiducial.primitives import observe
-from numpyro_fiducial.problem import Declared
-from numpyro_fiducial.roots import solve_increasing
 
 # Normal scores at which the law of the shape is tabulated.
 _SCORES = np.linspace(-7.5, 7.5, 384)
@@ -50,7 +50,7 @@ def _statistics(observed: Mapping[str, Any], X: Any = None, **_: Any) -> dict[st
     if X is not None:
         return None
     y = observed["y"]
-    xp, mean = namespace(y), y.mean()
+    xp, mean = library_of(y), y.mean()
     change = (y - mean) / mean
     logs = xp.where(change > -0.5, xp.log1p(xp.maximum(change, -0.5)), xp.log(y) - xp.log(mean))
     return {"total": y.sum(), "spread": (change - logs).sum()}

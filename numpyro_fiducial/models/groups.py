@@ -6,11 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from numpyro_fiducial.distributions.formulas import namespace
 from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.inputs import check_aligned, clean
 from numpyro_fiducial.models import ready
 from numpyro_fiducial.models.location import Report
+from numpyro_fiducial.numerics.arrays import library_of
 
 # The dimension has its own name, since `group` is an argument with one value for each row.
 LABEL = "label"
@@ -81,7 +81,7 @@ def means_and_squares(y: Any, group: Any, sizes: Any) -> tuple[Any, Any]:
     """Each group's mean, and its sum of squared deviations, which is zero if it is constant."""
 
     def totals(values: Any) -> Any:
-        if namespace(values) is np:
+        if library_of(values) is np:
             return np.bincount(group, values)
         return jnp.bincount(group, values, length=len(sizes))
 

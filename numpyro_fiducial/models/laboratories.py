@@ -11,11 +11,11 @@ from jax.scipy.special import ndtri
 from numpyro.distributions import constraints
 
 from numpyro_fiducial.distributions.special import student_tails
+from numpyro_fiducial.fitting.problem import Declared
 from numpyro_fiducial.models import groups, ready
 from numpyro_fiducial.models.location import Report, observe_report
 from numpyro_fiducial.models.pivotal import PivotalModel
 from numpyro_fiducial.primitives import observe
-from numpyro_fiducial.problem import Declared
 
 # Steps from the centre, in standard errors: fine nearby, and reaching the tails of one df.
 _NEAR = np.sinh(np.linspace(0.0, 4.0, 160)[1:]) / 2

@@ -9,13 +9,13 @@ import numpyro
 import numpyro.distributions as dist
 from jax.scipy.special import gammaln
 
-from numpyro_fiducial.distributions.formulas import namespace
 from numpyro_fiducial.distributions.standard import Reflected
+from numpyro_fiducial.fitting.problem import Declared
 from numpyro_fiducial.models import covariates, ready
 from numpyro_fiducial.models.location import normal
 from numpyro_fiducial.models.regression import linear
+from numpyro_fiducial.numerics.arrays import library_of
 from numpyro_fiducial.primitives import observe
-from numpyro_fiducial.problem import Declared
 
 
 def spare_lifetimes(y: Any, X: Any, options: dict[str, Any]) -> int:
@@ -98,7 +98,7 @@ class _Lognormal(covariates.CovariateModel):
 
         def statistics(observed: Mapping[str, Any], y: Any, X: Any = None, **_: Any) -> Any:
             model, arguments = self._of_logs(y, X)
-            logs = namespace(observed["y"]).log(observed["y"])
+            logs = library_of(observed["y"]).log(observed["y"])
             return model.reduced[0]({"y": logs}, **arguments)
 
         def reduced(y: Any, X: Any = None, **_: Any) -> None:

@@ -8,13 +8,13 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from numpyro_fiducial.calls import Call
 from numpyro_fiducial.distributions.laws import Law
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.fitting.calls import Call
+from numpyro_fiducial.fitting.problem import Declared
 from numpyro_fiducial.limits import MAX_OBSERVATIONS
 from numpyro_fiducial.models import ready
 from numpyro_fiducial.primitives import observe
-from numpyro_fiducial.problem import Declared
 
 
 class Report(NamedTuple):

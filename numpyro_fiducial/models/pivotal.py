@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from numpyro_fiducial.calls import Call
 from numpyro_fiducial.equation.dataset import bind
 from numpyro_fiducial.errors import FiducialError
-from numpyro_fiducial.model import in_float64
+from numpyro_fiducial.fitting.bound import bind_function
+from numpyro_fiducial.fitting.calls import Call
+from numpyro_fiducial.fitting.problem import Problem, with_statistics
 from numpyro_fiducial.models.ready import ReadyModel
-from numpyro_fiducial.options import bind_function
-from numpyro_fiducial.problem import Problem, with_statistics
+from numpyro_fiducial.numerics.settings import in_float64
 from numpyro_fiducial.structure.record import Geometry, Kind, Route, Structure
 
 

@@ -12,14 +12,15 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from numpyro_fiducial.distributions.formulas import check_between, namespace
 from numpyro_fiducial.distributions.laws import Law
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.fitting.problem import Declared
+from numpyro_fiducial.inputs import check_between
 from numpyro_fiducial.models import ready
 from numpyro_fiducial.models.binormal import correlation_law, sample_correlation
 from numpyro_fiducial.models.location import Report, observe_report, solve_report
+from numpyro_fiducial.numerics.arrays import library_of
 from numpyro_fiducial.primitives import observe
-from numpyro_fiducial.problem import Declared
 
 MOMENT_FORM = ("mu_x", "mu_y", "sigma_x", "sigma_y", "rho")
 REGRESSION_FORM = ("mu_x", "sigma_x", "slope", "intercept", "sigma")
@@ -47,7 +48,7 @@ def _complete(values: Mapping[str, Any]) -> dict[str, Any]:
             "sigma": sigma,
         }
     mu_y = values["intercept"] + values["slope"] * mu_x
-    sigma_y = namespace(sum(values.values())).hypot(values["slope"] * sigma_x, values["sigma"])
+    sigma_y = library_of(sum(values.values())).hypot(values["slope"] * sigma_x, values["sigma"])
     return {**values, "mu_y": mu_y, "sigma_y": sigma_y, "rho": values["slope"] * sigma_x / sigma_y}
 
 

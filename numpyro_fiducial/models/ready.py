@@ -12,9 +12,9 @@ from numpyro.distributions import constraints
 
 from numpyro_fiducial.distributions.laws import Law
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.fitting.problem import Declared
 from numpyro_fiducial.inputs import check_count
 from numpyro_fiducial.model import FiducialModel
-from numpyro_fiducial.problem import Declared
 
 # E|X|^k is finite for k strictly between these, for each family as the ready models use it.
 _MOMENTS: dict[str, Callable[[Law], tuple[float, float]]] = {

@@ -10,13 +10,13 @@ import numpyro
 import numpyro.distributions as dist
 
 from numpyro_fiducial import results
-from numpyro_fiducial.distributions.formulas import check_between, namespace
 from numpyro_fiducial.distributions.laws import Law
 from numpyro_fiducial.errors import FiducialError
-from numpyro_fiducial.inputs import clean
+from numpyro_fiducial.fitting.problem import Declared
+from numpyro_fiducial.inputs import check_between, clean
 from numpyro_fiducial.models import ready
+from numpyro_fiducial.numerics.arrays import library_of
 from numpyro_fiducial.primitives import observe
-from numpyro_fiducial.problem import Declared
 from numpyro_fiducial.structure.aliases import null_space
 
 COEFFICIENT = "coefficient"
@@ -75,7 +75,7 @@ def _white(name: str, law: dist.Distribution, X: Any) -> Any:
 
 def _least_squares(X: Any, y: Any) -> tuple[Any, Any, Any]:
     """The estimate, the norm of the residuals, and R⁻¹ from X = QR."""
-    xp, p = namespace(y), X.shape[1]
+    xp, p = library_of(y), X.shape[1]
     triangle = xp.linalg.qr(xp.column_stack([X, y]), mode="r")
     # Elimination does not pivot on a triangular matrix, so this is back substitution.
     solved = xp.linalg.solve(triangle[:p, :p], xp.column_stack([triangle[:p, p], xp.eye(p)]))

@@ -9,11 +9,12 @@ import numpyro
 import numpyro.distributions as dist
 
 from numpyro_fiducial.distributions import Law, TruncatedPareto
-from numpyro_fiducial.distributions.formulas import check_between, namespace
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.fitting.problem import Declared
+from numpyro_fiducial.inputs import check_between
 from numpyro_fiducial.models import ready
+from numpyro_fiducial.numerics.arrays import library_of
 from numpyro_fiducial.primitives import observe
-from numpyro_fiducial.problem import Declared
 
 ROUNDING = 1e-15
 
@@ -50,7 +51,7 @@ class _GammaScale(ready.ReadyModel):
     def __init__(self, shape: float) -> None:
         def statistics(observed: Mapping[str, Any], *_: Any, **__: Any) -> dict[str, Any]:
             y = observed["y"]
-            return {"total": namespace(y).where(y.min() > 0, y.sum(), np.nan)}
+            return {"total": library_of(y).where(y.min() > 0, y.sum(), np.nan)}
 
         def reduced(y: Any = None, **_: Any) -> None:
             u = numpyro.sample("u_total", dist.Gamma(jnp.size(y) * shape))
@@ -74,7 +75,7 @@ class _ScaledUniform(ready.ReadyModel):
     def __init__(self, k: float) -> None:
         def statistics(observed: Mapping[str, Any], *_: Any, **__: Any) -> dict[str, Any]:
             y = observed["y"]
-            return {"largest": namespace(y).where(self._ends(y)[1] > 0, y.max(), np.nan)}
+            return {"largest": library_of(y).where(self._ends(y)[1] > 0, y.max(), np.nan)}
 
         def inverse_noise(y: Any, quantile: Any) -> Any:
             """1 / U1, given the maximal invariant min(y) / max(y)."""
@@ -95,7 +96,7 @@ class _ScaledUniform(ready.ReadyModel):
 
     def _ends(self, y: Any) -> tuple[Any, Any]:
         """The least and greatest theta that can produce y; NaN if there is none."""
-        xp = namespace(y)
+        xp = library_of(y)
         low, high = y.max() / (1 + self.k), y.min() / (1 - self.k)
         # Data that span the whole range fix theta, however the two ends were rounded.
         possible = (y.min() > 0) & (high >= low * (1 - ROUNDING))

@@ -15,9 +15,9 @@ from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation
 from numpyro_fiducial.equation.dataset import bind
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.fitting.problem import Declared
 from numpyro_fiducial.model import FiducialModel
 from numpyro_fiducial.primitives import observe
-from numpyro_fiducial.problem import Declared
 
 PROBES = 4096
 # Beyond this logit a user's CDF is mostly rounding, and holds too little mass to matter.

@@ -10,15 +10,15 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from numpyro_fiducial import calls
 from numpyro_fiducial.decisions import interval
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.fitting import calls
+from numpyro_fiducial.fitting.problem import Declared
 from numpyro_fiducial.inputs import check_aligned, clean
-from numpyro_fiducial.model import in_float64
 from numpyro_fiducial.models import ready
 from numpyro_fiducial.models.location import Report, checked_report, observe_report, solve_report
+from numpyro_fiducial.numerics.settings import in_float64
 from numpyro_fiducial.primitives import observe
-from numpyro_fiducial.problem import Declared
 
 JOINT = "joint"
 

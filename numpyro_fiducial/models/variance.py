@@ -11,15 +11,16 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 from scipy import special
 
-from numpyro_fiducial import calls, results
+from numpyro_fiducial import results
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.fitting import calls
+from numpyro_fiducial.fitting.problem import Declared
 from numpyro_fiducial.inputs import as_key
 from numpyro_fiducial.models import groups, ready
 from numpyro_fiducial.models.laboratories import own_sigmas, sigmas_from
 from numpyro_fiducial.models.location import Report, observe_report
 from numpyro_fiducial.models.pivotal import PivotalModel
 from numpyro_fiducial.primitives import observe
-from numpyro_fiducial.problem import Declared
 
 # Group means that agree by luck would put nearly all the mass at zero, and give the interval
 # [0, 0]. They are read as if they agreed only as well as leaves this much there.

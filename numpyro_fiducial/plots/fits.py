@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from numpyro_fiducial import calls, results
+from numpyro_fiducial import results
 from numpyro_fiducial.decisions import interval
 from numpyro_fiducial.decisions.intervals import tail_probability
-from numpyro_fiducial.derived import quantile
+from numpyro_fiducial.derived.population import Population
+from numpyro_fiducial.derived.variables import quantile
 from numpyro_fiducial.equation.core import LEFT, MISSING, RIGHT
 from numpyro_fiducial.equation.dataset import bind
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.fitting import calls
 from numpyro_fiducial.inputs import check_choice, clean
-from numpyro_fiducial.model import FiducialModel, in_float64
+from numpyro_fiducial.model import FiducialModel
+from numpyro_fiducial.numerics.settings import in_float64
 from numpyro_fiducial.plots.canvas import Axes, add_headroom, axes, finish, percent, verdict
-from numpyro_fiducial.population import Population
 from numpyro_fiducial.results import InferenceData
 
 _BANDS = ("confidence", "prediction", "tolerance")

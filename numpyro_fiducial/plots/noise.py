@@ -7,19 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from numpyro_fiducial import calls
 from numpyro_fiducial.decisions.intervals import tail_probability
+from numpyro_fiducial.derived.stored import recall_carried, stored_noise, stored_unknowns
 from numpyro_fiducial.distributions.tails import logit
-from numpyro_fiducial.equation.arrays import take
 from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import MISSING, Data, Equation, Values, located
 from numpyro_fiducial.equation.density import log_likelihood
 from numpyro_fiducial.equation.inverse import by_row, carried_noise, solved_noise
 from numpyro_fiducial.errors import FiducialError
-from numpyro_fiducial.model import FiducialModel, in_float64
+from numpyro_fiducial.fitting import calls
+from numpyro_fiducial.model import FiducialModel
+from numpyro_fiducial.numerics.arrays import take
+from numpyro_fiducial.numerics.settings import in_float64
 from numpyro_fiducial.plots.canvas import GREY, Axes, axes, finish, percent, plain
 from numpyro_fiducial.results import InferenceData
-from numpyro_fiducial.stored import recall, stored_noise, stored_unknowns
 
 
 @in_float64
@@ -77,9 +78,7 @@ def _noise_odds(equation: Equation, data: Data, params: Values, effects: Values)
     """For each draw and row, the log odds of its noise, and its term of the log likelihood."""
 
     def one(params: Values, effects: Values) -> Any:
-        carried: Values = {}
-        for name in carried_noise(equation):
-            carried[name] = recall(equation, data.leaves, params | carried, name, effects[name])
+        carried = recall_carried(equation, data.leaves, params, effects)
         terms, noise = log_likelihood(equation, data, params, carried)
         odds = {
             name: logit(equation.law(data, params | noise, name), noise[name])

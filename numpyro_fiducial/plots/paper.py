@@ -5,16 +5,17 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from numpyro_fiducial import calls
 from numpyro_fiducial.decisions.intervals import tail_probability
 from numpyro_fiducial.decisions.montecarlo import Sorted
+from numpyro_fiducial.derived.population import Population
 from numpyro_fiducial.equation.core import LEFT, MISSING, RIGHT
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.fitting import calls
 from numpyro_fiducial.inputs import check_choice
-from numpyro_fiducial.model import FiducialModel, in_float64
+from numpyro_fiducial.model import FiducialModel
+from numpyro_fiducial.numerics.settings import in_float64
 from numpyro_fiducial.plots.canvas import Axes, axes, finish, percent
 from numpyro_fiducial.plots.fits import observations
-from numpyro_fiducial.population import Population
 from numpyro_fiducial.results import InferenceData
 
 # Each paper's horizontal scale, and its map from a probability to a height.

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from numpyro_fiducial.equation.arrays import namespace, running_maximum
-from numpyro_fiducial.equation.compiled import repeat
 from numpyro_fiducial.equation.density import IMPOSSIBLE
+from numpyro_fiducial.numerics.arrays import namespace, running_maximum
+from numpyro_fiducial.numerics.control import repeat
 from numpyro_fiducial.samplers.mixture import (
     FIRST_TAILS,
     NUM_COMPONENTS,

@@ -12,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_fiducial.equation.arrays import in_pieces, namespace, running_maximum
-from numpyro_fiducial.equation.compiled import branch, kernel, on_host, repeat
-from numpyro_fiducial.equation.core import Data, Equation
+from numpyro_fiducial.equation.core import Data
+from numpyro_fiducial.equation.dataset import unknowns_of
 from numpyro_fiducial.equation.density import IMPOSSIBLE
 from numpyro_fiducial.equation.status import Status
+from numpyro_fiducial.numerics.arrays import namespace, on_host, running_maximum
+from numpyro_fiducial.numerics.batching import in_pieces
+from numpyro_fiducial.numerics.control import branch, repeat
 from numpyro_fiducial.samplers import adaptation, modes, targets
 from numpyro_fiducial.samplers.adaptation import Block, Quality
 from numpyro_fiducial.samplers.diagnostics import chains_pass
@@ -146,7 +148,7 @@ def draw(
         lambda: _diagnose(fit.unbounded, fit.found, crowded, possible),
     )
     states = last.kept.transpose(1, 0, 2).reshape(-1, target.size + 1)
-    params = _unknowns(equation, data, chart.to_z(states[:, :-1]))
+    params = unknowns_of(equation, data, chart.to_z(states[:, :-1]))
     return Draws(params, {}, status, {"lp": states[:, -1]}, several_peaks=several_peaks)
 
 
@@ -312,8 +314,3 @@ def _diagnose(unbounded: Any, found: Any, crowded: Any, possible: Any) -> Any:
     return namespace(conditions).select(
         conditions, [np.int64(c) for c in causes], np.int64(Status.POOR_MIXING)
     )
-
-
-@kernel
-def _unknowns(equation: Equation, data: Data, z: Array) -> dict[str, Array]:
-    return jax.vmap(functools.partial(equation.unknowns, data))(z)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numpyro_fiducial.equation.arrays import namespace
+from numpyro_fiducial.numerics.arrays import namespace
 
 NUM_COMPONENTS = 8
 FIRST_TAILS = np.array([0.80, 0.18, 0.02])

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numpyro_fiducial.equation.arrays import namespace
-from numpyro_fiducial.equation.compiled import repeat
 from numpyro_fiducial.equation.core import Data, located
 from numpyro_fiducial.equation.density import IMPOSSIBLE
+from numpyro_fiducial.numerics.arrays import namespace
+from numpyro_fiducial.numerics.control import repeat
 from numpyro_fiducial.samplers.adaptation import responsibilities
 from numpyro_fiducial.samplers.mixture import (
     NUM_COMPONENTS,

@@ -9,13 +9,15 @@ from jax import Array
 from numpyro.infer.hmc import HMCState, hmc
 from numpyro.infer.util import ParamInfo
 
-from numpyro_fiducial.equation.arrays import namespace
-from numpyro_fiducial.equation.compiled import batched, kernel, on_host, repeat
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values, located
-from numpyro_fiducial.equation.density import Jacobian, log_jacobian, log_likelihood, site_scales
+from numpyro_fiducial.equation.density import Jacobian, log_jacobian, log_likelihood
 from numpyro_fiducial.equation.inverse import invert
 from numpyro_fiducial.equation.status import Status
 from numpyro_fiducial.limits import MAX_RESULT_VALUES, check_limit
+from numpyro_fiducial.numerics.arrays import namespace, on_host
+from numpyro_fiducial.numerics.batching import batched
+from numpyro_fiducial.numerics.control import repeat
 from numpyro_fiducial.samplers.diagnostics import chains_pass
 from numpyro_fiducial.samplers.draws import Draws
 from numpyro_fiducial.structure.fit import climb
@@ -122,8 +124,7 @@ def _target(structure: Structure, data: Data) -> Target:
         fit = climb(equation, data, objective._replace(exact=np.False_), centre)
         fit = fit if effects else climb(equation, data, objective, fit.z)
         centre, spread = fit.z, fit.spread
-        if jacobian.row_scale is not None:
-            jacobian = jacobian._replace(row_scale=site_scales(equation, data))
+        jacobian = jacobian.rescaled(equation, data)
     return Target(data, jacobian, centre, spread, geometry.funnel, effects)
 
 

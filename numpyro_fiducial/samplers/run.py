@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_fiducial.equation.compiled import batched, kernel, on_host
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values, located
 from numpyro_fiducial.equation.implicit import num_elements
 from numpyro_fiducial.equation.inverse import invert
 from numpyro_fiducial.equation.noise import draw_pivots
 from numpyro_fiducial.equation.status import Status
+from numpyro_fiducial.numerics.arrays import on_host
+from numpyro_fiducial.numerics.batching import batched
 from numpyro_fiducial.samplers import chain, nuts, sets, simple
 from numpyro_fiducial.samplers.draws import Draws
 from numpyro_fiducial.structure.record import Structure
@@ -125,7 +127,7 @@ def _evaluate(
 
     names = program.names("variable")
     reads_noise = keep or any(program.reads("variable", v) - set(params) for v in names)
-    size = sum(program.aval("variable", name).size for name in names)
+    size = program.num_variable_values
     size += reads_noise * num_elements(equation)
     return batched(evaluate, (params, solutions, noise, pivots), size)
 

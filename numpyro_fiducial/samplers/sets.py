@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_fiducial.corners import range_over_corners
 from numpyro_fiducial.distributions.laws import Law
-from numpyro_fiducial.equation.compiled import kernel, on_host
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values
 from numpyro_fiducial.equation.search import unknowns_at
 from numpyro_fiducial.equation.status import Status
-from numpyro_fiducial.roots import solve_increasing
+from numpyro_fiducial.numerics.arrays import on_host
+from numpyro_fiducial.numerics.corners import range_over_corners
+from numpyro_fiducial.numerics.roots import solve_increasing
 from numpyro_fiducial.samplers.draws import Draws
 from numpyro_fiducial.structure.counts import (
     GRID,

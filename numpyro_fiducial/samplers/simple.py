@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_fiducial.equation.arrays import namespace, next_key, take
-from numpyro_fiducial.equation.compiled import batched, kernel, on_host, repeat
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values
 from numpyro_fiducial.equation.noise import draw_pivots
 from numpyro_fiducial.equation.search import (
@@ -24,6 +23,10 @@ from numpyro_fiducial.equation.search import (
 )
 from numpyro_fiducial.equation.solve import residual
 from numpyro_fiducial.equation.status import Status
+from numpyro_fiducial.numerics.arrays import namespace, on_host, take
+from numpyro_fiducial.numerics.batching import batched
+from numpyro_fiducial.numerics.control import repeat
+from numpyro_fiducial.numerics.keys import next_key
 from numpyro_fiducial.samplers.draws import Draws
 from numpyro_fiducial.structure.record import Structure
 

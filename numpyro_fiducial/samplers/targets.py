@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_fiducial.equation import linalg
-from numpyro_fiducial.equation.compiled import batched, kernel, on_host
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation
 from numpyro_fiducial.equation.density import (
     IMPOSSIBLE,
@@ -18,10 +17,12 @@ from numpyro_fiducial.equation.density import (
     guarded,
     log_jacobian,
     log_likelihood,
-    site_scales,
 )
 from numpyro_fiducial.equation.implicit import num_elements
 from numpyro_fiducial.equation.solve import newton
+from numpyro_fiducial.numerics import linalg
+from numpyro_fiducial.numerics.arrays import on_host
+from numpyro_fiducial.numerics.batching import batched
 from numpyro_fiducial.samplers.mixture import Component, bent
 from numpyro_fiducial.structure.fit import Fit, Objective, standardized
 from numpyro_fiducial.structure.record import Structure
@@ -36,9 +37,7 @@ class Chart(NamedTuple):
 
 def direct(structure: Structure, data: Data) -> Chart:
     """States are the coordinates z themselves."""
-    equation, jacobian = structure.equation, structure.jacobian
-    if jacobian.row_scale is not None:
-        jacobian = jacobian._replace(row_scale=site_scales(equation, data))
+    equation, jacobian = structure.equation, structure.jacobian.rescaled(structure.equation, data)
     return Chart(functools.partial(_log_density, equation, data, jacobian), lambda z: z)
 
 

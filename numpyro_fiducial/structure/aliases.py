@@ -1,6 +1,6 @@
 """Find the directions in which the unknowns can move without changing the equation."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -25,7 +25,9 @@ class Aliases(NamedTuple):
 
 
 @kernel
-def _designs(equation: Equation, data: Data, points: Array, pivots: Values) -> Array:
+def designs_at(equation: Equation, data: Data, points: Any, pivots: Values) -> Array:
+    """D at each point, with its own draw of the pivots."""
+
     def design(z: Array, pivots: Values) -> Array:
         noise = equation.noise_from_pivots(data, equation.unknowns(data, z), pivots)
         return equation.design(data, z, noise)
@@ -40,7 +42,7 @@ def find_aliases(
     generator = np.random.default_rng(PROBE_KEY)
     points = centre + 0.3 * unit * generator.normal(size=(NUM_PROBES, len(centre)))
     pivots = draw_pivots(equation, data, PROBE_KEY, NUM_PROBES, equation.noise_names)
-    designs = np.asarray(_designs(equation, data, points, pivots))
+    designs = np.asarray(designs_at(equation, data, points, pivots))
     designs = designs[np.isfinite(designs).all(axis=(1, 2))]
     singles = [null_space(design) for design in designs]
     if not singles or any(len(free) == len(centre) for free, _ in singles):
@@ -65,7 +67,7 @@ def _confirm_far_away(
     for size in 10.0 ** np.arange(-12, 7, 3):
         points = size * generator.normal(size=(NUM_PROBES, len(centre)))
         points = np.where(equation.constrained, np.arcsinh(points), points)
-        designs = np.asarray(_designs(equation, data, points, pivots))
+        designs = np.asarray(designs_at(equation, data, points, pivots))
         finite = designs[np.isfinite(designs).all(axis=(1, 2))]
         if len(finite) and len(null_space(finite.reshape(-1, len(centre)))[0]) > rank:
             raise FiducialError(

@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from numpyro.distributions import Distribution
 
+from numpyro_fiducial.distributions.standard import bounds, has_density, innermost
 from numpyro_fiducial.equation import implicit
 from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, located
 from numpyro_fiducial.equation.density import Jacobian, site_scales
-from numpyro_fiducial.equation.inverse import carried_noise, closed_form
+from numpyro_fiducial.equation.inverse import carried_noise, closed_form, is_invertible
 from numpyro_fiducial.equation.noise import host_law
 from numpyro_fiducial.equation.status import Status, failure
 from numpyro_fiducial.errors import FiducialError
@@ -196,9 +196,8 @@ def _relax(equation: Equation, data: Data, fit: Fit, symmetry: Symmetry) -> Stru
 def _range(equation: Equation, data: Data, z: jax.Array) -> jax.Array:
     """The lone unknown's lower bound, its value at z, and its upper bound."""
     ((name, value),) = equation.unknowns(data, z).items()
-    limit = equation.constraint(data, {}, name)
-    limit = getattr(limit, "base_constraint", limit)
-    ends = getattr(limit, "lower_bound", -np.inf), value, getattr(limit, "upper_bound", np.inf)
+    low, high = bounds(innermost(equation.constraint(data, {}, name)))
+    ends = low, value, high
     return jax.numpy.stack([jax.numpy.asarray(end, float).reshape(()) for end in ends])
 
 
@@ -211,7 +210,7 @@ def _jacobian(equation: Equation, data: Data, symmetry: Symmetry) -> Jacobian:
 
 
 def _invertible(equation: Equation, data: Data, z: np.ndarray) -> Equation:
-    if closed_form(equation) is not None or equation.blocks is not None:
+    if is_invertible(equation):
         return equation
     if equation.num_noise > equation.num_rows:
         raise FiducialError(
@@ -227,8 +226,7 @@ def _without_density(equation: Equation, data: Data) -> list[str]:
     return [
         name
         for name, law in laws.items()
-        if type(law).log_prob is Distribution.log_prob
-        or not np.issubdtype(equation.dtype(name), np.floating)
+        if not has_density(law) or not np.issubdtype(equation.dtype(name), np.floating)
     ]
 
 

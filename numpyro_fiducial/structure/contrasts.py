@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_fiducial.equation.compiled import kernel, on_host
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation
+from numpyro_fiducial.numerics.arrays import on_host
 from numpyro_fiducial.structure.order import Evaluate, unknowns_at
 from numpyro_fiducial.structure.record import Structure
 

@@ -9,12 +9,13 @@ import numpyro.distributions as dist
 from jax import Array
 
 from numpyro_fiducial.distributions.standard import family_of
-from numpyro_fiducial.equation.compiled import kernel, on_host
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values
 from numpyro_fiducial.equation.dataset import describe_column, describe_row
 from numpyro_fiducial.equation.graph import output_indices
 from numpyro_fiducial.equation.search import unknowns_at
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.numerics.arrays import on_host
 from numpyro_fiducial.structure.record import Geometry, Structure
 
 PARAMETERS = {

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from numpyro_fiducial.equation.compiled import kernel, on_host
-from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.equation.core import Equation
 from numpyro_fiducial.equation.dataset import describe_column
 from numpyro_fiducial.equation.noise import draw_pivots
+from numpyro_fiducial.numerics.arrays import on_host
+from numpyro_fiducial.structure.aliases import designs_at
 from numpyro_fiducial.structure.orbits import KEY
 from numpyro_fiducial.structure.order import EPS, Evaluate, full_coordinates, unknowns_at
 from numpyro_fiducial.structure.record import Structure
@@ -56,8 +56,7 @@ def _null_directions(structure: Structure, equation: Equation, z: np.ndarray) ->
     An orthonormal basis would lose the coordinates whose units are small.
     """
     drawn = draw_pivots(equation, structure.data, KEY, 1, equation.noise_names)
-    pivots = {name: on_host(value)[0] for name, value in drawn.items()}
-    design = on_host(_design(equation, structure.data, z, pivots))
+    design = on_host(designs_at(equation, structure.data, z[None], drawn))[0]
     free = list(structure.equation.free or ())
     fixed = np.setdiff1d(np.arange(len(z)), free)
     scale = np.abs(design).max(axis=0)
@@ -72,9 +71,3 @@ def _null_directions(structure: Structure, equation: Equation, z: np.ndarray) ->
     null[np.abs(null) < 1e-10] = 0.0
     involved = null[free].any(axis=1) if null[free].any() else slice(None)
     return null / scale[:, None] * np.median((structure.geometry.unit * scale[free])[involved])
-
-
-@kernel
-def _design(equation: Equation, data: Data, z: Any, pivots: Values) -> Any:
-    noise = equation.noise_from_pivots(data, equation.unknowns(data, z), pivots)
-    return equation.design(data, z, noise)

@@ -12,12 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_fiducial.equation.arrays import namespace
-from numpyro_fiducial.equation.compiled import batched, kernel, on_host, repeat
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import MISSING, Data, Equation, Values, located
 from numpyro_fiducial.equation.density import IMPOSSIBLE, guarded, log_likelihood, violation
 from numpyro_fiducial.equation.inverse import by_row, invert, solved_noise
 from numpyro_fiducial.equation.noise import draw_pivots, host_law
+from numpyro_fiducial.numerics.arrays import namespace, on_host
+from numpyro_fiducial.numerics.batching import batched
+from numpyro_fiducial.numerics.control import repeat
 
 MAX_STEPS = 300
 STEP_LENGTHS = np.array([1, 0.5, 0.25, 0.08, 0.02, 2e-3, 1e-4, 2, 4, 16])

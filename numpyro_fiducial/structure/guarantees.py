@@ -9,12 +9,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from numpyro_fiducial.equation.compiled import kernel, on_host
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values
 from numpyro_fiducial.equation.dataset import is_leaky, reads_observed
-from numpyro_fiducial.equation.graph import put_together
 from numpyro_fiducial.equation.noise import draw_pivots
-from numpyro_fiducial.equation.program import Program
+from numpyro_fiducial.numerics.arrays import on_host
 from numpyro_fiducial.structure.contrasts import conservative
 from numpyro_fiducial.structure.estimable import unidentified
 from numpyro_fiducial.structure.orbits import KEY, make_probes
@@ -125,7 +124,7 @@ def model_targets(equation: Equation) -> dict[str, Target]:
     program = equation.program
     if model_targets not in program.kernels:
         targets = {
-            name: Target(equation.shape(name), is_coordinate=_is_elementwise(program, name))
+            name: Target(equation.shape(name), is_coordinate=equation.has_fixed_range(name))
             for name in equation.unknown_names
         }
         for name in program.names("variable"):
@@ -138,13 +137,6 @@ def model_targets(equation: Equation) -> dict[str, Target]:
             targets[name] = Target(shape, obstacle)
         program.kernels[model_targets] = targets
     return program.kernels[model_targets]
-
-
-def _is_elementwise(program: Program, name: str) -> bool:
-    limit = put_together(program.parts["constraint"][name], lambda _: None)
-    while hasattr(limit, "base_constraint"):
-        limit = limit.base_constraint
-    return limit.event_dim == 0 and not program.reads("constraint", name)
 
 
 def model_variables(

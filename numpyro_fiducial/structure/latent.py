@@ -12,14 +12,15 @@ from numpyro.distributions import biject_to
 from scipy.special import logit, ndtr
 
 from numpyro_fiducial.distributions.tails import from_logit
-from numpyro_fiducial.equation import linalg
-from numpyro_fiducial.equation.compiled import kernel, on_host
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values
 from numpyro_fiducial.equation.density import Jacobian, log_noise_density, site_scales
 from numpyro_fiducial.equation.inverse import carried_noise
 from numpyro_fiducial.equation.noise import draw_pivots
 from numpyro_fiducial.equation.status import Status, failure
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.numerics import linalg
+from numpyro_fiducial.numerics.arrays import on_host
 from numpyro_fiducial.structure.fit import PROBE_KEY, Objective, stand_in, standardized
 from numpyro_fiducial.structure.record import Geometry, Structure
 from numpyro_fiducial.structure.starts import best_of_many, settle

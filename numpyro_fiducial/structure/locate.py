@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from numpyro_fiducial.equation.compiled import on_host
 from numpyro_fiducial.equation.core import Data, Equation
 from numpyro_fiducial.equation.noise import draw_pivots
 from numpyro_fiducial.equation.search import Search, piece_size, roots_from
+from numpyro_fiducial.numerics.arrays import on_host
 
 
 @np.errstate(all="ignore")

@@ -8,18 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_fiducial.equation.arrays import in_pieces, take
-from numpyro_fiducial.equation.compiled import MAX_BATCH_ELEMENTS, batched, kernel, on_host
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values
-from numpyro_fiducial.equation.inverse import by_row, carried_noise, closed_form, invert
+from numpyro_fiducial.equation.inverse import (
+    by_row,
+    carried_noise,
+    closed_form,
+    invert,
+    is_invertible,
+)
 from numpyro_fiducial.equation.noise import draw_pivots
+from numpyro_fiducial.equation.program import EQUATION_ROLES
 from numpyro_fiducial.equation.solve import solve
+from numpyro_fiducial.numerics.arrays import on_host, take
+from numpyro_fiducial.numerics.batching import MAX_BATCH_ELEMENTS, batched, in_pieces
 from numpyro_fiducial.structure.order import EPS, NUM_NOISE, Probes, full_coordinates, unknowns_at
 from numpyro_fiducial.structure.record import Structure
 
 KEY = np.array([0, 1], np.uint32)
 PIECE = 128
-_ROLES = ("generated", "law", "constraint")
 
 # The true values tried: whether each is near the fit or near z = 0, and the log of the factor
 # that widens it. Wide ones reach a fold far from the fit, whatever the data's units.
@@ -35,7 +42,7 @@ def make_probes(structure: Structure) -> list[Probes] | None:
     # Solving is slow, and its outcome does not depend on the observed values. Those of a like
     # data set serve again.
     program, key = structure.equation.program, (make_probes, structure.equation)
-    read = {v for r in _ROLES for name in program.names(r) for v in program.sources(r, name)}
+    read = program.role_sources(*EQUATION_ROLES)
     pairs = zip(structure.data.leaves, program.leaf_inputs, strict=True)
     fixed = [np.asarray(leaf).tobytes() for leaf, var in pairs if var in read]
     old_fixed, old, probes = program.kernels.get(key, (None, geometry, None))
@@ -144,7 +151,7 @@ def _orbit(structure: Structure, data: Data, count: int, step: np.ndarray) -> Va
     """`count` well spread values of the pivots, each of which has a solution at the data."""
     equation, centre = structure.equation, structure.geometry.centre
     generator = np.random.default_rng(1)
-    has_inverse = closed_form(equation) is not None or equation.blocks is not None
+    has_inverse = is_invertible(equation)
     if structure.group and has_inverse and not carried_noise(equation):
         shape = (2 * count, len(centre))
         steps = generator.choice([-1, 1], shape) * 10 ** generator.uniform(-1, 0.2, shape)
@@ -189,8 +196,7 @@ def _solve(equation: Equation, data: Data, rows: Any, pivots: Values, y: Any, st
 @kernel
 def _generate(equation: Equation, data: Data, truth: Any, pivots: Values) -> Any:
     def one(z: Array, pivots: Values) -> Array:
-        params = equation.unknowns(data, z)
-        return equation.generate(data, params, equation.noise_from_pivots(data, params, pivots))
+        return equation.generate_from_pivots(data, equation.unknowns(data, z), pivots)
 
     y = jax.vmap(jax.vmap(one, (None, 0)), (0, None))(truth, pivots)
     return y.reshape(-1, equation.num_rows)
@@ -239,9 +245,7 @@ def _speeds(equation: Equation, data: Data, points: Any, axes: Any, pivots: Valu
         z, axis = inputs
 
         def generate(z: Array, varied: Values) -> Array:
-            params = equation.unknowns(data, z)
-            noise = equation.noise_from_pivots(data, params, pivots | varied)
-            return equation.generate(data, params, noise)
+            return equation.generate_from_pivots(data, equation.unknowns(data, z), pivots | varied)
 
         varied = {name: pivots[name] for name in real}
         y, linear = jax.linearize(generate, z, varied)

@@ -13,8 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_fiducial.equation.compiled import MAX_BATCH_ELEMENTS, kernel, on_host
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values
+from numpyro_fiducial.numerics.arrays import on_host
+from numpyro_fiducial.numerics.batching import MAX_BATCH_ELEMENTS
 from numpyro_fiducial.structure.record import Structure
 
 NUM_NOISE = 32

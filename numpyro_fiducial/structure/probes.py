@@ -8,10 +8,11 @@ import numpy as np
 import scipy.linalg
 from jax import Array
 
-from numpyro_fiducial.equation.compiled import kernel, on_host
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values, located
 from numpyro_fiducial.equation.inverse import invert
 from numpyro_fiducial.equation.noise import draw_pivots
+from numpyro_fiducial.numerics.arrays import on_host
 from numpyro_fiducial.structure.fit import PROBE_KEY
 
 # Symmetric models leave residuals near 1e-15, and the others above 1e-4.
@@ -34,8 +35,7 @@ class Symmetry(NamedTuple):
 @kernel
 def _designs(equation: Equation, data: Data, z: Any, origin: Any, pivots: Values) -> Any:
     """D and the log slopes at z: for the data, and for data generated at `origin`."""
-    params = equation.unknowns(data, origin)
-    other = equation.generate(data, params, equation.noise_from_pivots(data, params, pivots))
+    other = equation.generate_from_pivots(data, equation.unknowns(data, origin), pivots)
 
     def design(y: Array) -> tuple[Array, Array]:
         noise, log_slope = invert(equation, data._replace(y=y), equation.unknowns(data, z), {})

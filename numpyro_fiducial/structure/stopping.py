@@ -4,11 +4,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_fiducial.equation.compiled import kernel, on_host
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import EXACT, INTERVAL, LEFT, MISSING, RIGHT, Data, Equation
 from numpyro_fiducial.equation.dataset import reads_observed
 from numpyro_fiducial.equation.density import log_likelihood
 from numpyro_fiducial.equation.inverse import by_row
+from numpyro_fiducial.numerics.arrays import on_host
 from numpyro_fiducial.structure.record import Structure
 
 

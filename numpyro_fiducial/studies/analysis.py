@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from numpyro_fiducial.calls import Call
-from numpyro_fiducial.equation.compiled import kernel, on_host
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import EXACT, Data, Equation, Values, located
 from numpyro_fiducial.equation.dataset import INVALID, bind, equation_of, read_data
-from numpyro_fiducial.equation.program import Leaves, trace_program
+from numpyro_fiducial.equation.program import EQUATION_ROLES, Leaves, trace_program
 from numpyro_fiducial.errors import FiducialError
-from numpyro_fiducial.problem import Problem
+from numpyro_fiducial.fitting.calls import Call
+from numpyro_fiducial.fitting.problem import Problem
+from numpyro_fiducial.numerics.arrays import on_host
 from numpyro_fiducial.studies.datasets import Case
 
 
@@ -110,13 +111,7 @@ def _carries_over(like: Problem, bound: Bound) -> bool:
     """Whether two data sets differ only in what the structure does not depend on."""
     equation, data, structure = bound.equation, bound.data, like.structure
     program = equation.program
-    design = frozenset().union(
-        *(
-            program.sources(role, name)
-            for role in ("generated", "law", "constraint")
-            for name in program.names(role)
-        )
-    )
+    design = program.role_sources(*EQUATION_ROLES)
     for variable, old, new in zip(program.leaf_inputs, like.data.leaves, data.leaves, strict=True):
         if variable in design and old is not new and not np.array_equal(old, new):
             return False

@@ -12,7 +12,7 @@ from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.inputs import check_probability
 from numpyro_fiducial.limits import MAX_RESULT_VALUES, check_limit
 from numpyro_fiducial.model import FiducialModel
-from numpyro_fiducial.settings import in_float64
+from numpyro_fiducial.numerics.settings import in_float64
 from numpyro_fiducial.studies.experiment import Experiment, Trial, named_methods, with_first_fit
 from numpyro_fiducial.studies.quantities import Quantities
 from numpyro_fiducial.studies.rivals import Limits, resolve

@@ -9,16 +9,24 @@ import jax
 import numpy as np
 from numpyro import handlers
 
-from numpyro_fiducial.calls import Call
-from numpyro_fiducial.equation.compiled import MAX_BATCH_ELEMENTS, kernel, on_host
+from numpyro_fiducial.derived.simulation import (
+    check_params,
+    forward_equation,
+    sample_noise,
+    site_names,
+)
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values
 from numpyro_fiducial.equation.dataset import is_leaky, reads_observed
 from numpyro_fiducial.equation.program import Leaves, Program, trace_program
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.fitting.calls import Call
 from numpyro_fiducial.inputs import clean
-from numpyro_fiducial.many.batch import SITE_ARGUMENT, keys_for, under_handler
+from numpyro_fiducial.many.batch import SITE_ARGUMENT, under_handler
 from numpyro_fiducial.model import FiducialModel
-from numpyro_fiducial.simulation import check_params, forward_equation, sample_noise, site_names
+from numpyro_fiducial.numerics.arrays import on_host
+from numpyro_fiducial.numerics.batching import MAX_BATCH_ELEMENTS
+from numpyro_fiducial.numerics.keys import keys_for
 
 SIMULATION, TRUTH, FIT, RIVAL = range(4)
 MAX_BLOCK = 256

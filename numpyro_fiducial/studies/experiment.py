@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numpyro_fiducial import posterior, results
+from numpyro_fiducial import results
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.fitting import posterior
+from numpyro_fiducial.fitting.problem import Problem
 from numpyro_fiducial.inputs import as_key, check_count
 from numpyro_fiducial.limits import MAX_RESULT_VALUES, check_limit
-from numpyro_fiducial.many.batch import Groups, draw_all, keys_for, progress, result_of
+from numpyro_fiducial.many.batch import Groups, draw_all, progress, result_of
 from numpyro_fiducial.model import FiducialModel
-from numpyro_fiducial.problem import Problem
+from numpyro_fiducial.numerics.keys import keys_for
 from numpyro_fiducial.samplers.run import Completed
 from numpyro_fiducial.studies.analysis import Analyst, Bound, true_values
 from numpyro_fiducial.studies.datasets import FIT, RIVAL, cases
@@ -118,8 +120,8 @@ class Experiment:
                 chunk = []
 
     def _affordable(self, bound: Bound) -> int:
-        equation, program = bound.equation, bound.equation.program
-        width = sum(program.aval("variable", name).size for name in program.names("variable"))
+        equation = bound.equation
+        width = equation.program.num_variable_values
         size = self.num_chains * self.num_samples * (width + 3 * equation.num_columns)
         check_limit("values for one data set", size, MAX_RESULT_VALUES, "Lower `num_samples`.")
         size += sum(np.size(leaf) for leaf in bound.data.leaves) + equation.num_rows

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_fiducial.equation.compiled import batched
 from numpyro_fiducial.equation.core import Values
 from numpyro_fiducial.equation.density import log_likelihood
 from numpyro_fiducial.equation.implicit import num_elements
 from numpyro_fiducial.equation.inverse import invert
+from numpyro_fiducial.numerics.batching import batched
 from numpyro_fiducial.structure.record import Structure
 
 MAX_STEPS = 100

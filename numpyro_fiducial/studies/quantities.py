@@ -5,15 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
 
 from numpyro_fiducial import results
 from numpyro_fiducial.decisions.variables import Draws, Var
-from numpyro_fiducial.decisions.vectorize import Batch, Vectorized, selection
-from numpyro_fiducial.derived import Feature, derive
+from numpyro_fiducial.decisions.vectorize import Vectorized, selection
+from numpyro_fiducial.derived.population import Population
+from numpyro_fiducial.derived.variables import Feature, derive, feature_recipe, on_batches
 from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.many.batch import DATASET, Groups, stack
-from numpyro_fiducial.population import Population
 from numpyro_fiducial.studies.experiment import Trial
 
 Arrays = Mapping[str, np.ndarray]
@@ -64,7 +63,7 @@ class Quantities:
                 continue
             if isinstance(var, Feature):
                 population = Population(model.fn, call, idata, var.site, var.at)
-                var = functools.partial(_feature, var, population)
+                var = functools.partial(on_batches, feature_recipe(var, population))
             part = _Part(variable.name if isinstance(var, str) else var, variable.shape, kept, kept)
             # A function that only indexes a variable keeps that one's law.
             if callable(functions.get(name)) and (picked := selection(var, flat)):
@@ -182,10 +181,3 @@ def _by_name(asked: Any, trial: Trial) -> dict[str, Any]:
 
 def _name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", "<lambda>").replace("<lambda>", "function")
-
-
-def _feature(feature: Feature, population: Population, values: Mapping[str, Batch]) -> Batch:
-    params = {name: values[name].draws for name in population.equation.unknown_names}
-    if feature.probability is not None:
-        return Batch(population.quantile(params, feature.probability))
-    return Batch(special.expit(-population.log_odds(params, feature.threshold)))

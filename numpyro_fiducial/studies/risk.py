@@ -13,7 +13,7 @@ from numpyro_fiducial.decisions.objective import required_arguments
 from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.inputs import clean
 from numpyro_fiducial.model import FiducialModel
-from numpyro_fiducial.settings import in_float64
+from numpyro_fiducial.numerics.settings import in_float64
 from numpyro_fiducial.studies import likelihood
 from numpyro_fiducial.studies.experiment import (
     DATA_ERRORS,

@@ -13,9 +13,9 @@ from numpyro_fiducial.equation.core import Data, Equation
 from numpyro_fiducial.equation.density import Jacobian
 from numpyro_fiducial.equation.inverse import carried_noise
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.fitting.problem import Problem
 from numpyro_fiducial.many.batch import draw_all
 from numpyro_fiducial.model import FiducialModel
-from numpyro_fiducial.problem import Problem
 from numpyro_fiducial.samplers.devices import map_structures
 from numpyro_fiducial.studies import likelihood
 from numpyro_fiducial.studies.analysis import Analyst

@@ -10,22 +10,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.distributions import Distribution
 
 from numpyro_fiducial import results
 from numpyro_fiducial.decisions.display import Printable
 from numpyro_fiducial.decisions.intervals import interval
 from numpyro_fiducial.decisions.montecarlo import Sorted, mcse_of_mean
+from numpyro_fiducial.derived.stored import stored_unknowns
+from numpyro_fiducial.distributions.standard import has_density
 from numpyro_fiducial.equation import implicit
-from numpyro_fiducial.equation.arrays import in_pieces
-from numpyro_fiducial.equation.compiled import MAX_BATCH_ELEMENTS, kernel
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values
 from numpyro_fiducial.equation.density import log_likelihood
-from numpyro_fiducial.equation.inverse import by_row, closed_form, invert, solved_noise
+from numpyro_fiducial.equation.inverse import (
+    by_row,
+    invert,
+    is_invertible,
+    solved_noise,
+)
 from numpyro_fiducial.equation.noise import draw_pivots, host_law
 from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.inputs import check_probability, clean
-from numpyro_fiducial.stored import stored_unknowns
+from numpyro_fiducial.numerics.batching import MAX_BATCH_ELEMENTS, in_pieces
 from numpyro_fiducial.structure.guarantees import model_obstacle
 from numpyro_fiducial.structure.orbits import KEY, make_probes
 from numpyro_fiducial.structure.record import Structure
@@ -101,7 +106,7 @@ def region(structure: Structure, idata: results.InferenceData, level: float) -> 
     level, equation = check_probability("level", level), structure.equation
     shapes = {name: equation.shape(name) for name in equation.unknown_names}
     make = functools.partial(Region, level, _shapes=shapes)
-    invertible = closed_form(equation) is not None or equation.blocks is not None
+    invertible = is_invertible(equation)
     pivotal = invertible and equation.num_noise == equation.num_rows
     if structure.route in ("solve", "sets") and equation.num_columns == 1 and not structure.group:
         return _from_interval(make, idata, level, *shapes)
@@ -171,7 +176,7 @@ def _marks(structure: Structure, params: Arrays) -> tuple[np.ndarray, np.ndarray
 def _in_pieces(function: Callable[..., Any], structure: Structure, values: Any) -> Any:
     equation, data = structure.equation, structure.data
     laws = [host_law(equation, data, name) for name in equation.noise_names]
-    dense = all(type(law).log_prob is not Distribution.log_prob for law in laws)
+    dense = all(map(has_density, laws))
     form = "likelihood" if structure.group else "density" if dense else "flat"
     size = min(PIECE, max(1, MAX_BATCH_ELEMENTS // implicit.num_elements(equation)))
     piece = functools.partial(function, equation, data, structure.base, form=form)

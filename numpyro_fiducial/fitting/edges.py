@@ -17,14 +17,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_fiducial.distributions.standard import bounds
-from numpyro_fiducial.equation import linalg
-from numpyro_fiducial.equation.arrays import next_key
-from numpyro_fiducial.equation.compiled import MAX_BATCH_ELEMENTS, kernel, on_host
+from numpyro_fiducial.distributions.standard import bounds, innermost
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import EXACT, MISSING, Data, Equation, Values
 from numpyro_fiducial.equation.density import log_likelihood
 from numpyro_fiducial.equation.implicit import num_elements
 from numpyro_fiducial.equation.noise import draw_pivots
+from numpyro_fiducial.numerics import linalg
+from numpyro_fiducial.numerics.arrays import on_host
+from numpyro_fiducial.numerics.batching import MAX_BATCH_ELEMENTS
+from numpyro_fiducial.numerics.keys import next_key
 from numpyro_fiducial.samplers.draws import Draws
 from numpyro_fiducial.structure.fit import PROBE_KEY, STEP_LENGTHS
 from numpyro_fiducial.structure.latent import Block, Effects, LatentStructure, given_data, residuals
@@ -82,10 +84,8 @@ def _ranges(equation: Equation, data: Data, z: Array) -> tuple[Values, Values]:
     """The unknowns at z, and the fixed ends of those that are constrained element by element."""
     params, ranges = equation.unknowns(data, z), {}
     for name, value in params.items():
-        limit = equation.constraint(data, params, name)
-        while hasattr(limit, "base_constraint"):
-            limit = limit.base_constraint
-        if limit.event_dim == 0 and not equation.program.reads("constraint", name):
+        if equation.has_fixed_range(name):
+            limit = innermost(equation.constraint(data, params, name))
             ends = [jnp.broadcast_to(jnp.asarray(e, float), value.shape) for e in bounds(limit)]
             ranges[name] = jnp.stack(ends, axis=-1)
     return params, ranges
@@ -238,8 +238,7 @@ def _maximize(height: Any, start: Array, rows: Array, held: Array) -> Array:
 @kernel
 def _generate(equation: Equation, data: Data, z: Array, pivots: Values) -> Array:
     params = equation.unknowns(data, z)
-    noise = jax.vmap(functools.partial(equation.noise_from_pivots, data, params))(pivots)
-    return jax.vmap(functools.partial(equation.generate, data, params))(noise)
+    return jax.vmap(functools.partial(equation.generate_from_pivots, data, params))(pivots)
 
 
 def _limits(

@@ -9,15 +9,15 @@ import numpy as np
 from jax import Array
 
 from numpyro_fiducial import results
+from numpyro_fiducial.derived.stored import recall_carried, stored_noise, stored_unknowns
 from numpyro_fiducial.equation import density
-from numpyro_fiducial.equation.arrays import in_pieces
-from numpyro_fiducial.equation.compiled import MAX_BATCH_ELEMENTS, kernel
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values
 from numpyro_fiducial.equation.implicit import num_elements
 from numpyro_fiducial.equation.inverse import carried_noise
 from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.limits import MAX_RESULT_VALUES, check_limit
-from numpyro_fiducial.stored import recall, stored_noise, stored_unknowns
+from numpyro_fiducial.numerics.batching import MAX_BATCH_ELEMENTS, in_pieces
 from numpyro_fiducial.structure.record import Structure
 
 
@@ -76,9 +76,7 @@ def event_dim(equation: Equation, site: str) -> int:
 @kernel
 def _terms(equation: Equation, data: Data, params: Values, effects: Values) -> Array:
     def one(params: Values, effects: Values) -> Array:
-        carried: Values = {}
-        for name in carried_noise(equation):
-            carried[name] = recall(equation, data.leaves, params | carried, name, effects[name])
+        carried = recall_carried(equation, data.leaves, params, effects)
         return density.log_likelihood(equation, data, params, carried)[0]
 
     return jax.vmap(one)(params, effects)

@@ -1,18 +1,17 @@
 """Closed forms for a linear model with normal noise and one unknown scale, however written."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpyro.distributions as dist
 import scipy.linalg
 from scipy import special
 
 from numpyro_fiducial.distributions.laws import Law
-from numpyro_fiducial.equation.compiled import on_host
-from numpyro_fiducial.equation.core import EXACT, MISSING, Data, Equation, Values
+from numpyro_fiducial.equation.core import EXACT, MISSING, Data, Values
 from numpyro_fiducial.equation.inverse import by_row
-from numpyro_fiducial.equation.noise import host_law
+from numpyro_fiducial.equation.noise import is_standard_normal
+from numpyro_fiducial.numerics.arrays import on_host
 from numpyro_fiducial.structure.orbits import pivots_at
 from numpyro_fiducial.structure.order import EPS, full_coordinates, unknowns_at
 from numpyro_fiducial.structure.record import Structure
@@ -75,14 +74,6 @@ def least_squares(structure: Structure) -> LeastSquares | None:
         structure, full_coordinates(structure, place(shifts, estimate * ratios))
     )
     return LeastSquares(on_host(params), np.column_stack([np.ones(len(white)), ratios, white]), df)
-
-
-def is_standard_normal(equation: Equation, data: Data, names: Sequence[str]) -> bool:
-    """Whether each of these noise sites has the standard normal law."""
-    laws = [host_law(equation, data, name) for name in names]
-    return all(
-        type(law) is dist.Normal and np.all(law.loc == 0) and np.all(law.scale == 1) for law in laws
-    )
 
 
 @np.errstate(all="ignore")

@@ -12,7 +12,7 @@ import numpy as np
 
 from numpyro_fiducial import results
 from numpyro_fiducial.equation.core import Equation
-from numpyro_fiducial.equation.program import trace_program
+from numpyro_fiducial.equation.program import EQUATION_ROLES, trace_program
 from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.inputs import check_aligned, clean
 
@@ -73,8 +73,7 @@ def _gaps_may_be_flagged(fn: Callable[..., Any], call: Call) -> bool:
         program, leaves = trace_program(fn, call.args, call.kwargs)
     pairs = zip(program.leaf_inputs, leaves, strict=True)
     gaps = {var for var, leaf in pairs if not np.isfinite(leaf).all()}
-    roles = ("generated", "law", "constraint", "variable")
-    read = frozenset().union(*(program.sources(r, n) for r in roles for n in program.names(r)))
+    read = program.role_sources(*EQUATION_ROLES, "variable")
     return bool(Equation(program).flag_names & {"kept", "half_width"}) and gaps.isdisjoint(read)
 
 

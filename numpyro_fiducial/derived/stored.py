@@ -134,3 +134,11 @@ def _places(
             position = {str(label): index for index, label in enumerate(labels[old])}
             places[axis] = np.array([position.get(str(label), -1) for label in coords[new]])
     return places
+
+
+def recall_carried(equation: Equation, leaves: Leaves, params: Values, stored: Values) -> Values:
+    """The standard noise behind one draw of all the random effects. Traceable."""
+    carried: Values = {}
+    for name in carried_noise(equation):
+        carried[name] = recall(equation, leaves, params | carried, name, stored[name])
+    return carried

@@ -9,17 +9,19 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from numpyro_fiducial import calls, results
+from numpyro_fiducial import results
 from numpyro_fiducial.decisions.intervals import interval
-from numpyro_fiducial.edges import edges
-from numpyro_fiducial.equation.compiled import on_host
 from numpyro_fiducial.equation.core import EXACT, MISSING
 from numpyro_fiducial.equation.dataset import observed_leaves
 from numpyro_fiducial.equation.inverse import carried_noise
 from numpyro_fiducial.equation.status import Status, failure
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.fitting import calls
+from numpyro_fiducial.fitting.edges import edges
+from numpyro_fiducial.fitting.problem import Declared, Problem
 from numpyro_fiducial.limits import MAX_RESULT_VALUES, check_limit
-from numpyro_fiducial.problem import Declared, Problem
+from numpyro_fiducial.numerics.arrays import on_host
+from numpyro_fiducial.numerics.keys import seed_of
 from numpyro_fiducial.samplers import sets
 from numpyro_fiducial.samplers.run import Completed, along_aliases, complete
 from numpyro_fiducial.structure.guarantees import guarantees
@@ -131,10 +133,7 @@ def samples_for_precision(idata: results.InferenceData, precision: float, drawn:
 
 def _check_size(problem: Problem, count: int, keep_noise: bool) -> None:
     equation = problem.structure.equation
-    program = equation.program
-    size = equation.num_columns + sum(
-        program.aval("variable", v).size for v in program.names("variable")
-    )
+    size = equation.num_columns + equation.program.num_variable_values
     size += equation.num_noise * (keep_noise or problem.structure.route == "solve")
     remedy = "Ask for fewer draws or a coarser `precision`, or keep fewer variables or no noise."
     check_limit("values in one result", count * size, MAX_RESULT_VALUES, remedy)
@@ -153,7 +152,7 @@ def _attrs(problem: Problem, key: np.ndarray, done: Completed) -> dict[str, Any]
     exact = problem.data.y.size if status is None else int((status == EXACT).sum())
     return {
         "fiducial_kind": problem.kind,
-        "seed": int(key.astype(">u4").view(">i8")[0]),
+        "seed": seed_of(key),
         "num_observed": exact,
         "num_censored": 0 if status is None else int((status != MISSING).sum()) - exact,
         "boundary_share": float(np.mean(done.draws.stats.get("on_boundary", 0.0))),

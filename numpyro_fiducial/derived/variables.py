@@ -9,14 +9,14 @@ import numpy as np
 from scipy import special
 
 from numpyro_fiducial import results
-from numpyro_fiducial.calls import Call
 from numpyro_fiducial.decisions.variables import Draws, Variable
 from numpyro_fiducial.decisions.vectorize import Batch, Vectorized, selection
+from numpyro_fiducial.derived.gaussian import least_squares, linear_laws
+from numpyro_fiducial.derived.population import Population
 from numpyro_fiducial.equation.core import Values
 from numpyro_fiducial.errors import FiducialError
-from numpyro_fiducial.gaussian import least_squares, linear_laws
+from numpyro_fiducial.fitting.calls import Call
 from numpyro_fiducial.inputs import check_probability, clean
-from numpyro_fiducial.population import Population
 from numpyro_fiducial.structure.guarantees import Target, judge, model_targets, model_variables
 from numpyro_fiducial.structure.record import Structure
 
@@ -94,8 +94,8 @@ def derive(
             raise FiducialError(f"The result already has a variable `{name}`. Choose another name.")
         if isinstance(function, Feature):
             population = Population(fn, call, idata, function.site, function.at)
-            recipe = recipes[name] = _feature_recipe(function, population)
-            variable = draws.variable(functools.partial(_on_batches, recipe), name)
+            recipe = recipes[name] = feature_recipe(function, population)
+            variable = draws.variable(functools.partial(on_batches, recipe), name)
             variable = _with_verdict(variable, structure, draws, recipes)
             if function.probability is not None:
                 variable = _with_normal_law(variable, structure, recipe)
@@ -117,7 +117,7 @@ def derive(
     return idata
 
 
-def _feature_recipe(feature: Feature, population: Population) -> _Recipe:
+def feature_recipe(feature: Feature, population: Population) -> _Recipe:
     names = population.equation.unknown_names
     if feature.threshold is None:
         assert feature.probability is not None
@@ -134,7 +134,7 @@ def _feature_recipe(feature: Feature, population: Population) -> _Recipe:
     return _Recipe(names, lambda params: special.expit(-log_odds(params)), log_odds)
 
 
-def _on_batches(recipe: _Recipe, values: Mapping[str, Batch]) -> Batch:
+def on_batches(recipe: _Recipe, values: Mapping[str, Batch]) -> Batch:
     return Batch(recipe.compute({name: values[name].draws for name in recipe.reads}))
 
 

@@ -8,15 +8,15 @@ import numpy as np
 from scipy import special
 
 from numpyro_fiducial import results
-from numpyro_fiducial.calls import Call
 from numpyro_fiducial.decisions.intervals import Interval, interval, tail_probability
 from numpyro_fiducial.decisions.montecarlo import Sorted
 from numpyro_fiducial.decisions.variables import Draws, Variable
-from numpyro_fiducial.derived import derive, quantile
+from numpyro_fiducial.derived.gaussian import tolerance_limits
+from numpyro_fiducial.derived.population import Population
+from numpyro_fiducial.derived.variables import derive, quantile
 from numpyro_fiducial.errors import FiducialError
-from numpyro_fiducial.gaussian import tolerance_limits
+from numpyro_fiducial.fitting.calls import Call
 from numpyro_fiducial.inputs import check_probability
-from numpyro_fiducial.population import Population
 from numpyro_fiducial.structure.record import Structure
 
 _LOWER, _UPPER = "lower tolerance end", "upper tolerance end"

@@ -13,20 +13,20 @@ from numpyro.distributions import Normal
 from scipy import special
 
 from numpyro_fiducial import results
-from numpyro_fiducial.calls import Call
+from numpyro_fiducial.derived.simulation import forward_equation
+from numpyro_fiducial.derived.stored import stored_unknowns
 from numpyro_fiducial.distributions.tails import from_logit, logit
-from numpyro_fiducial.equation.arrays import in_pieces, take
-from numpyro_fiducial.equation.compiled import MAX_BATCH_ELEMENTS, kernel, on_host
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values
-from numpyro_fiducial.equation.noise import host_law
+from numpyro_fiducial.equation.noise import host_law, is_standard_normal
 from numpyro_fiducial.equation.program import Leaves, trace_program
 from numpyro_fiducial.equation.symbolic import find_steps, undo
 from numpyro_fiducial.errors import FiducialError
-from numpyro_fiducial.gaussian import is_standard_normal
+from numpyro_fiducial.fitting.calls import Call
 from numpyro_fiducial.limits import check_limit
-from numpyro_fiducial.roots import solve_increasing
-from numpyro_fiducial.simulation import forward_equation
-from numpyro_fiducial.stored import stored_unknowns
+from numpyro_fiducial.numerics.arrays import on_host, take
+from numpyro_fiducial.numerics.batching import MAX_BATCH_ELEMENTS, in_pieces
+from numpyro_fiducial.numerics.roots import solve_increasing
 
 PIECE = 1024
 # Log odds at which the equation is checked to be monotone in its noise.
@@ -218,10 +218,7 @@ def _without_data(
     """Ways to keep the fit's observations and masks from fixing the number of new rows."""
     program, leaves = trace_program(fn, call.args, call.kwargs)
 
-    def sources(*roles: str) -> set[Any]:
-        return {v for r in roles for name in program.names(r) for v in program.sources(r, name)}
-
-    only_data = sources("observed", "flags") - sources("generated", "law")
+    only_data = program.role_sources("observed", "flags") - program.role_sources("generated", "law")
     held = {id(leaf) for leaf, v in zip(leaves, program.leaf_inputs, strict=True) if v in only_data}
     data = {name: value for name, value in call.named(fn).items() if id(value) in held}
     yield dict.fromkeys(data)

@@ -17,15 +17,17 @@ from jax import Array
 from numpyro import handlers
 from numpyro.distributions import biject_to, constraints
 
-from numpyro_fiducial.calls import Call
-from numpyro_fiducial.equation.compiled import kernel, on_host
+from numpyro_fiducial.distributions.standard import innermost
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values
 from numpyro_fiducial.equation.dataset import bind, with_observed
-from numpyro_fiducial.equation.density import Jacobian, log_jacobian, site_scales
+from numpyro_fiducial.equation.density import Jacobian, log_jacobian
 from numpyro_fiducial.equation.inverse import carried_noise
 from numpyro_fiducial.errors import FiducialError
-from numpyro_fiducial.options import Bound, bind_function
-from numpyro_fiducial.roots import solve_increasing
+from numpyro_fiducial.fitting.bound import Bound, bind_function
+from numpyro_fiducial.fitting.calls import Call
+from numpyro_fiducial.numerics.arrays import on_host
+from numpyro_fiducial.numerics.roots import solve_increasing
 from numpyro_fiducial.structure.classify import classify, classify_with_factor
 from numpyro_fiducial.structure.record import Structure
 
@@ -72,7 +74,7 @@ class Conditioned:
         return value.reshape(shape)
 
     def _solve(self, params: Values, limit: Any) -> Array:
-        if getattr(limit, "base_constraint", limit).event_dim:
+        if innermost(limit).event_dim:
             raise FiducialError(
                 f"Unknown {self.name!r} cannot be eliminated, as its constraint ties its elements "
                 "together. Eliminate another."
@@ -113,8 +115,7 @@ class _Factor:
     def __call__(self, equation: Equation, data: Data, z: Array, noise: Values) -> Array:
         larger, jacobian, params = self.larger, self.jacobian, self.complete(equation, data, z)
         whole = with_observed(larger, self.data, equation.unflatten(data.y))
-        if jacobian.row_scale is not None:
-            jacobian = jacobian._replace(row_scale=site_scales(larger, whole))
+        jacobian = jacobian.rescaled(larger, whole)
         point, value = larger.coordinates(whole, params), params[self.name]
         _, slope = jax.jvp(self.along(params), (value,), (jnp.ones_like(value),))
         factor = log_jacobian(larger, whole, jacobian, point, noise) - jnp.log(jnp.abs(slope)).sum()

@@ -10,17 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from numpyro_fiducial import results
-from numpyro_fiducial.calls import Call, restore
-from numpyro_fiducial.distributions.standard import bounds
-from numpyro_fiducial.equation.compiled import MAX_BATCH_ELEMENTS, kernel
+from numpyro_fiducial.derived.stored import Seen, recall, shared_noise, stored_unknowns
+from numpyro_fiducial.distributions.standard import bounds, innermost
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values
 from numpyro_fiducial.equation.dataset import is_leaky
 from numpyro_fiducial.equation.noise import draw_pivots
 from numpyro_fiducial.equation.program import Leaves, Program, trace_program
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.fitting.calls import Call, restore
 from numpyro_fiducial.inputs import clean
 from numpyro_fiducial.limits import MAX_RESULT_VALUES, check_limit
-from numpyro_fiducial.stored import Seen, recall, shared_noise, stored_unknowns
+from numpyro_fiducial.numerics.batching import MAX_BATCH_ELEMENTS
 from numpyro_fiducial.structure.counts import parameter_names, read_limits, read_parameter
 from numpyro_fiducial.structure.guarantees import predictive_guarantees
 from numpyro_fiducial.structure.record import Structure
@@ -80,14 +81,6 @@ def simulate(
     return {name: value[0] for name, value in sites.items()}
 
 
-def simulate_sites(equation: Equation, leaves: Leaves, key: Any, params: Values) -> Values:
-    """One data set from a `forward_equation` and raw key data. Pure, for `jit` and `vmap`."""
-    key = jax.random.fold_in(jax.random.wrap_key_data(key), SIMULATION_STREAM)
-    batch = jax.tree.map(lambda value: jnp.asarray(value)[None], params)
-    sites = _draw_sites(equation, leaves, jax.random.key_data(key), batch, {}, 1)
-    return {name: value[0] for name, value in sites.items()}
-
-
 def check_params(equation: Equation, leaves: Leaves, params: Any) -> dict[str, np.ndarray]:
     """The unknowns as arrays of their own shapes, inside their constraints or on a boundary."""
     names = equation.unknown_names
@@ -117,8 +110,7 @@ def check_params(equation: Equation, leaves: Leaves, params: Any) -> dict[str, n
 def _satisfied(equation: Equation, leaves: Leaves, params: Values) -> Values:
     verdicts = {}
     for name, limit in equation.program.read("constraint", leaves, params).items():
-        while hasattr(limit, "base_constraint"):
-            limit = limit.base_constraint
+        limit = innermost(limit)
         inside = limit(params[name])
         if limit.event_dim == 0:
             low, high = bounds(limit)

@@ -1,7 +1,6 @@
 """Check `solve=`, `invariant=` and `reduced=` against the equation that they stand in for."""
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -9,74 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_fiducial.calls import Call
 from numpyro_fiducial.equation import implicit
-from numpyro_fiducial.equation.compiled import batched, kernel, on_host
+from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values
-from numpyro_fiducial.equation.dataset import describe_row
+from numpyro_fiducial.equation.dataset import describe_row, unknowns_of
 from numpyro_fiducial.equation.density import log_likelihood
-from numpyro_fiducial.equation.graph import Graph, fingerprint
-from numpyro_fiducial.equation.inverse import carried_noise, closed_form
+from numpyro_fiducial.equation.inverse import carried_noise, is_invertible
 from numpyro_fiducial.equation.noise import draw_pivots
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.fitting.bound import Bound, bind_function
+from numpyro_fiducial.fitting.calls import Call
 from numpyro_fiducial.limits import MAX_DENSE_NOISE, check_limit
+from numpyro_fiducial.numerics.arrays import on_host
+from numpyro_fiducial.numerics.batching import batched
 from numpyro_fiducial.structure.record import Structure
 
 NUM_PROBES = 64
 MAX_SIMULATIONS = 8192
 # A correct reduced model fails one comparison of simulated data with this probability.
 FALSE_ALARM = 1e-9
-
-
-@dataclass(frozen=True)
-class _Code:
-    key: Hashable
-    outputs: Any
-    graph: Graph = field(compare=False)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Bound:
-    """A user's function with its arguments bound, as a pytree whose leaves are all its arrays.
-
-    A kernel that takes one compiles again only if the computation itself has changed.
-    """
-
-    leaves: tuple[Any, ...]
-    code: _Code = field(metadata={"static": True})
-
-    def __call__(self, *inputs: Any) -> Any:
-        graph = self.code.graph
-        known = dict(zip(graph.inputs, [*self.leaves, *jax.tree.leaves(inputs)], strict=True))
-        return self.code.outputs.unflatten(graph.evaluate(graph.outputs, known))
-
-
-def bind_function(option: str, function: Callable[..., Any], call: Call, *inputs: Any) -> Bound:
-    """Trace `function(*inputs, *args, **kwargs)` anew, so that a changed closure is seen."""
-    flat, tree = jax.tree.flatten((call.args, call.kwargs))
-    arrays = {i: leaf for i, leaf in enumerate(flat) if isinstance(leaf, np.ndarray | jax.Array)}
-
-    def run(arrays: dict[int, Any], inputs: tuple[Any, ...]) -> Any:
-        args, kwargs = jax.tree.unflatten(
-            tree, [arrays.get(i, leaf) for i, leaf in enumerate(flat)]
-        )
-        return function(*inputs, *args, **kwargs)
-
-    structs = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), arrays)
-    try:
-        closed, shapes = jax.make_jaxpr(run, return_shape=True)(structs, inputs)
-    except FiducialError:
-        raise
-    except (TypeError, ValueError, LookupError, AttributeError) as error:
-        raise FiducialError(
-            f"`{option}=` fails on traced arrays ({type(error).__name__}: "
-            f"{str(error).partition(chr(10))[0]}). Write it in `jax.numpy`. It gets dicts by site "
-            f"name, with keys {' and '.join(str(list(part)) for part in inputs)}, and then all "
-            "the model's arguments."
-        ) from error
-    code = _Code(fingerprint(closed.jaxpr), jax.tree.structure(shapes), Graph(closed))
-    return Bound((*map(np.array, closed.consts), *arrays.values()), code)
 
 
 def _observed_shapes(equation: Equation) -> dict[str, jax.ShapeDtypeStruct]:
@@ -128,11 +78,6 @@ def _pivots(structure: Structure, count: int, stream: int) -> Values:
 
 
 @kernel
-def _unknowns(equation: Equation, data: Data, z: Any) -> Values:
-    return jax.vmap(lambda point: equation.unknowns(data, point))(z)
-
-
-@kernel
 def _simulate(
     equation: Equation, data: Data, params: Values, pivots: Values, summary: Bound | None
 ) -> tuple[Array, Any]:
@@ -142,8 +87,7 @@ def _simulate(
         return y if summary is None else summary(equation.unflatten(y))
 
     def one(draw: tuple[Values, Values]) -> Array:
-        noise = equation.noise_from_pivots(data, *draw)
-        return summarise(equation.generate(data, draw[0], noise))
+        return summarise(equation.generate_from_pivots(data, *draw))
 
     return batched(one, (params, pivots), equation.num_noise), summarise(data.y)
 
@@ -166,7 +110,7 @@ def check_invariant(invariant: Callable[..., Any], structure: Structure, call: C
     )
     steps = np.random.default_rng(0).normal(size=(NUM_PROBES, len(geometry.unit)))
     fitted, moved = (
-        _unknowns(equation, data, geometry.centre + geometry.unit * steps * k) for k in (0, 1)
+        unknowns_of(equation, data, geometry.centre + geometry.unit * steps * k) for k in (0, 1)
     )
     (before, observed), (after, _) = (
         on_host(_simulate(equation, data, params, pivots, bound)) for params in (fitted, moved)
@@ -217,7 +161,7 @@ def check_reduced(
 ) -> None:
     """Refuse a reduced model that does not say about the unknowns what the full one does."""
     _check_declarations(full, reduced)
-    params = _unknowns(full.equation, full.data, _nearby(full, np.geomspace(1e-3, 3, NUM_PROBES)))
+    params = unknowns_of(full.equation, full.data, _nearby(full, np.geomspace(1e-3, 3, NUM_PROBES)))
     if not (_has_likelihood(full) and _has_likelihood(reduced) and _agree(full, reduced, params)):
         _compare_simulations(full, reduced, statistics, call)
 
@@ -251,13 +195,13 @@ def _samples(equation: Equation, data: Data) -> Values:
     for number, name in enumerate(sorted(names)):
         part = z[:, equation.columns[name]]
         part[:] = np.random.default_rng(number).normal(size=part.shape)
-    params = _unknowns(equation, data, z)
+    params = unknowns_of(equation, data, z)
     return params | jax.vmap(lambda p: program.read("variable", data.leaves, p, plain))(params)
 
 
 def _has_likelihood(structure: Structure) -> bool:
     equation = structure.equation
-    solvable = closed_form(equation) is not None or equation.blocks is not None
+    solvable = is_invertible(equation)
     return solvable and not carried_noise(equation) and structure.route != "sets"
 
 
@@ -305,7 +249,7 @@ def _compare_simulations(
     count = int(np.clip(2**23 // full.equation.num_noise, 32, MAX_SIMULATIONS))
     pivots = _pivots(full, count, 0), _pivots(reduced, count, 1)
     for z in _nearby(full, np.array([0.0, 1.0])):
-        params = _unknowns(full.equation, full.data, np.tile(z, (count, 1)))
+        params = unknowns_of(full.equation, full.data, np.tile(z, (count, 1)))
         one = on_host(_simulate(full.equation, full.data, params, pivots[0], summary))[0]
         other = on_host(_simulate(reduced.equation, reduced.data, params, pivots[1], None))[0]
         # Products of neighbouring rows' ranks show a wrong dependence between them.

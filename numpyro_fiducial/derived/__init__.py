@@ -1,0 +1,1 @@
+"""What the model adds to a result: variables, predictions, tolerance limits and regions."""

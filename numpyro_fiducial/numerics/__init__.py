@@ -1,0 +1,1 @@
+"""Numerical tools that know nothing of models, for NumPy on the host and JAX in a trace."""
