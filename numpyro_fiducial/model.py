@@ -21,6 +21,7 @@ from numpyro_fiducial.fitting import adapters, calls, options, posterior
 from numpyro_fiducial.fitting.calls import Call
 from numpyro_fiducial.fitting.conditioning import Conditioned, classify_model
 from numpyro_fiducial.fitting.explanation import Explanation, explain
+from numpyro_fiducial.fitting.precision import sample_to_precision
 from numpyro_fiducial.fitting.problem import Declared, Problem, with_statistics
 from numpyro_fiducial.fitting.sampler import Sampler
 from numpyro_fiducial.inputs import as_key, check_aligned, check_count, check_probability, clean
@@ -157,20 +158,15 @@ class FiducialModel:
         self._refuse_clash(SAMPLING_OPTIONS)
         if precision is not None:
             precision = check_probability("precision", precision)
-            num_samples = max(num_samples, -(-4000 // num_chains))
         problem = self._problem(self._call(args, kwargs), full=keep_noise)
-        dims = self._dims(problem.structure.equation.program) | self._dims(problem.equation.program)
-        labels = dims, problem.call.coords
-        while True:
-            idata = posterior.sample(
-                problem, key, labels, num_chains, num_samples, keep_noise, progress_bar
-            )
-            if precision is None:
-                return idata
-            needed = posterior.samples_for_precision(idata, precision, num_samples)
-            if needed <= num_samples:
-                return idata
-            num_samples = needed
+
+        def sample(problem: Problem, num_samples: int) -> InferenceData:
+            done = posterior.draw(problem, key, num_chains, num_samples, keep_noise, progress_bar)
+            return posterior.result(problem, done, key, self._dims, num_chains)
+
+        if precision is None:
+            return sample(problem, num_samples)
+        return sample_to_precision(problem, sample, precision, num_chains, num_samples)
 
     @in_float64
     def sample_many(

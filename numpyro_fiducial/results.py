@@ -345,7 +345,7 @@ class _Layout:
             labels = self.inherited.get(dim, ())
             if dim in self.sizes and len(labels) == self.sizes[dim]:
                 self.labels[dim] = labels
-        if not self.labels and sum(self.sizes.values()) < 10**5:
+        if not self.labels:
             return _positions(tuple(self.sizes.items()))
         return xr.Coordinates(
             {dim: self.labels.get(dim, np.arange(size)) for dim, size in self.sizes.items()}
@@ -354,9 +354,10 @@ class _Layout:
 
 @functools.lru_cache(maxsize=32)
 def _positions(sizes: tuple[tuple[str, int], ...]) -> Any:
+    import pandas as pd
     import xarray as xr
 
-    return xr.Coordinates({dim: np.arange(size) for dim, size in sizes})
+    return xr.Coordinates({dim: pd.RangeIndex(size) for dim, size in sizes})
 
 
 def _labels(values: Any) -> np.ndarray:

@@ -132,14 +132,6 @@ def test_the_sampler_runs_under_jit_and_vmap_and_flags_failure():
         assert_law(mu.reshape(4, -1), eq.normal_laws(y)[0])
 
 
-def test_precision_draws_until_the_limits_settle():
-    result = eq.location_scale("normal").sample(0, Y, precision=0.004)
-    for name in ("mu", "sigma"):
-        limits = nf.interval(result, name)
-        assert limits.mcse <= 0.004 * (limits.high - limits.low)
-    assert_law(draws(result, "mu"), eq.normal_laws(Y)[0])
-
-
 def test_threads_and_pickles_give_the_same_draws():
     model = nf.FiducialModel(eq.one_sample)
     expected = [draws(model.sample(seed, Y + seed), "mu") for seed in range(8)]

@@ -23,6 +23,7 @@ class Element:
     moments: tuple[float, float] = (np.nan, np.nan)
     edges: np.ndarray | None = None  # (end, boundary and p-value)
     failed: bool = False  # belongs to a data set that `sample_many` could not fit
+    block_length: int = 0  # of Sobol' points
 
     @property
     def law(self) -> Law | None:
@@ -44,6 +45,7 @@ class Variable:
     edges: np.ndarray | None = None
     dims: list[str | None] = field(default_factory=list)
     coords: dict[str, np.ndarray] = field(default_factory=dict)
+    block_length: int = 0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -73,6 +75,7 @@ class Variable:
                 (np.nan, np.nan) if self.moments is None else tuple(self.moments[index]),
                 None if self.edges is None else self.edges[index],
                 failed,
+                self.block_length,
             )
 
     def _failed(self, draws: np.ndarray, label: str) -> bool:

@@ -85,7 +85,7 @@ class Quantiles:
         end = 0 if element.bounds is None else end
         if end not in self._sorted:
             draws = element.draws if element.bounds is None else element.bounds[..., end]
-            self._sorted[end] = Sorted(draws, element.label)
+            self._sorted[end] = Sorted(draws, element.label, element.block_length)
         return self._sorted[end]
 
     def _quantile(self, tail: float, end: int) -> Estimate:

@@ -12,7 +12,7 @@ from numpyro_fiducial.errors import FiducialError
 
 # With fewer draws beyond a limit, its true tail probability may be off severalfold.
 _LEAST_TAIL_DRAWS = 5
-_MAX_BLOCKS = 500
+_FEWEST_BLOCKS, _MAX_BLOCKS = 16, 500
 _PIECE = 2**15
 
 
@@ -56,10 +56,13 @@ def _ess(values: np.ndarray) -> float:
 
 
 class Sorted:
-    """Quantiles of one scalar's draws, which may be infinite or have atoms."""
+    """Quantiles of one scalar's draws, which may be infinite or have atoms.
 
-    def __init__(self, draws: np.ndarray, label: str) -> None:
-        self.draws, self.label = draws, label
+    `block_length` is that of the independent blocks in which Sobol' points were drawn, if any.
+    """
+
+    def __init__(self, draws: np.ndarray, label: str, block_length: int = 0) -> None:
+        self.draws, self.label, self.block_length = draws, label, block_length
         self.discrete = draws.dtype.kind != "f"
         self.order = np.sort(draws, axis=None).astype(float, copy=False)
 
@@ -83,11 +86,20 @@ class Sorted:
             )
         value = self.quantile(p)
         beyond = self.draws <= value if p <= 0.5 else self.draws >= value
-        share = np.count_nonzero(beyond) / size
-        inflation = mcse_of_mean(beyond) ** 2 * size / (share * (1 - share)) if share < 1 else 1.0
-        error = math.sqrt(max(inflation, 1.0) * p * (1 - p) / size)
+        error = math.sqrt(self._inflation(beyond) * p * (1 - p) / size)
         low, high = self.quantile(p - error), self.quantile(p + error)
         return value, 0.0 if low == high else (high - low) / 2
+
+    def _inflation(self, flags: np.ndarray) -> float:
+        """The variance of the share that is flagged, over that of independent draws."""
+        share, length = np.count_nonzero(flags) / flags.size, self.block_length
+        if share == 1:
+            return 1.0
+        if length and flags.shape[1] % length == 0 and flags.size >= _FEWEST_BLOCKS * length:
+            # A block's count is whole, and so uncertain by a rounding even if all agree.
+            counts = flags.reshape(-1, length).sum(axis=1)
+            return float(max(counts.var(ddof=1), 0.25) / (length * share * (1 - share)))
+        return float(max(mcse_of_mean(flags) ** 2 * flags.size / (share * (1 - share)), 1.0))
 
 
 def diagnostics(draws: np.ndarray) -> tuple[float, float, float]:

@@ -54,8 +54,11 @@ class Draws:
         A function is `unchecked`, or `unidentified` where it differs between the solutions that
         the data cannot tell apart. One that only indexes a variable keeps that one's guarantee.
         """
-        if isinstance(var, str):
-            return self._named(var)
+        variable = self._named(var) if isinstance(var, str) else self._computed(var, name)
+        variable.block_length = results.read_attrs(self.idata).get("sobol_length", 0)
+        return variable
+
+    def _computed(self, var: Any, name: str | None) -> Variable:
         if not callable(var):
             raise FiducialError(
                 f"`var` must be a variable's name or a function of the dict of one draw's "

@@ -211,6 +211,11 @@ class Equation:
         avals = {name: self.program.aval("generated", name) for name in self.site_names}
         return {name: _from_real(y[self.rows[name]], a.shape, a) for name, a in avals.items()}
 
+    def unflatten_noise(self, flat: Any) -> Values:
+        """A vector cut into the noise sites that reach the data."""
+        places = _slices({name: math.prod(self.shape(name)) for name in self.noise_names})
+        return {name: flat[place].reshape(self.shape(name)) for name, place in places.items()}
+
     def variables(self, data: Data, params: Values, noise: Values) -> Values:
         """The unknowns and the deterministic sites."""
         return params | self.program.read("variable", data.leaves, params | noise)

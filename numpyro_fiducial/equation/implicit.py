@@ -4,7 +4,6 @@ Inside this module the noise is one vector, ordered so that element i is solved 
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -59,12 +58,6 @@ def _blocks(equation: Equation) -> Blocks:
     return equation.blocks  # type: ignore[return-value]
 
 
-def _split(equation: Equation, flat: Array) -> Values:
-    ends = np.cumsum([math.prod(equation.shape(name)) for name in equation.noise_names])
-    parts = zip(equation.noise_names, jnp.split(flat, ends[:-1]), strict=True)
-    return {name: part.reshape(equation.shape(name)) for name, part in parts}
-
-
 def _join(equation: Equation, noise: Values) -> Array:
     return jnp.concatenate([noise[name].ravel() for name in equation.noise_names])
 
@@ -73,7 +66,7 @@ def _maps(equation: Equation, data: Data, params: Values) -> tuple[Map, Map]:
     """G, and the map onto the support, for the concatenated noise."""
 
     def onto_support(free: Array) -> Array:
-        noise = _split(equation, free)
+        noise = equation.unflatten_noise(free)
         for name in noise:
             if equation.program.reads("law", name) <= params.keys():
                 support = equation.law(data, params, name).support
@@ -81,7 +74,9 @@ def _maps(equation: Equation, data: Data, params: Values) -> tuple[Map, Map]:
                     noise[name] = biject_to(support)(noise[name]).astype(free.dtype)
         return _join(equation, noise)
 
-    return lambda flat: equation.generate(data, params, _split(equation, flat)), onto_support
+    return lambda flat: equation.generate(
+        data, params, equation.unflatten_noise(flat)
+    ), onto_support
 
 
 def _reorder(values: Array, order: np.ndarray) -> Array:
@@ -168,7 +163,7 @@ def invert(equation: Equation, data: Data, params: Values) -> tuple[Values, Arra
         tolerance += jnp.finfo(value.dtype).eps ** 0.7 * jnp.abs(system.y).max()
     found = (jnp.abs(value - system.y) <= tolerance) & jnp.isfinite(log_slope)
     noise, log_slope = jnp.where(found, noise, jnp.nan), jnp.where(found, log_slope, jnp.nan)
-    return _split(equation, _reorder(noise, np.argsort(matching(equation)))), log_slope
+    return equation.unflatten_noise(_reorder(noise, np.argsort(matching(equation)))), log_slope
 
 
 def _substitute(system: _System) -> tuple[Array, Array]:

@@ -1,6 +1,9 @@
 """Draw the pivots: with NumPy on the host, which needs no compiling, or with JAX in a trace."""
 
+import math
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -8,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
-from numpyro_fiducial.distributions.host import host_sampler
+from numpyro_fiducial.distributions.host import HostSampler, host_sampler
 from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import LOGISTIC, Data, Equation, Values
 from numpyro_fiducial.equation.graph import output_indices, put_together
 from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.numerics.arrays import is_traced
+
+CHUNK_VALUES = 2**16
 
 
 def draw_pivots(
@@ -29,9 +34,27 @@ def draw_pivots(
         if draw is None:
             pivots[name] = _draw(equation, data, key, name=name, count=count)
         else:
-            generator = np.random.default_rng([*np.asarray(key).tolist(), index])
-            pivots[name] = draw(generator, (count, *equation.shape(name)))
+            seed = [*np.asarray(key).tolist(), index]
+            pivots[name] = _draw_on_host(draw, seed, count, equation.shape(name))
     return pivots
+
+
+def _draw_on_host(
+    draw: HostSampler, seed: list[int], count: int, shape: tuple[int, ...]
+) -> np.ndarray:
+    """Long runs come in chunks with streams of their own, which threads fill side by side."""
+    values, length = np.empty((count, *shape)), -(-CHUNK_VALUES // max(1, math.prod(shape)))
+
+    def fill(number: int) -> None:
+        chunk = values[number * length : (number + 1) * length]
+        chunk[...] = draw(np.random.default_rng([*seed, number]), chunk.shape)
+
+    if count <= length:
+        fill(0)
+    else:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(fill, range(-(-count // length))))
+    return values
 
 
 def host_law(equation: Equation, data: Data, name: str) -> Any:

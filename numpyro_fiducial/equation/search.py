@@ -14,7 +14,13 @@ from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values
 from numpyro_fiducial.equation.solve import follow, residual, solve
 from numpyro_fiducial.numerics.arrays import namespace, on_host, take
-from numpyro_fiducial.numerics.batching import MAX_BATCH_ELEMENTS, batched, in_pieces
+from numpyro_fiducial.numerics.batching import (
+    MAX_BATCH_ELEMENTS,
+    Report,
+    batched,
+    ignore,
+    in_pieces,
+)
 from numpyro_fiducial.numerics.control import repeat
 from numpyro_fiducial.numerics.roots import solve_increasing
 
@@ -39,22 +45,22 @@ def piece_size(equation: Equation) -> int:
     return int(np.clip(MAX_BATCH_ELEMENTS // elements, 1, PIECE))
 
 
-def roots_from(search: Search, pivots: Values, starts: Any) -> Any:
+def roots_from(search: Search, pivots: Values, starts: Any, report: Report = ignore) -> Any:
     """Each draw's solution in z, searched for from its own start; NaN where none was found."""
     equation, data, _, unit = search
     method = _bracket if equation.num_unknowns == 1 else _newton
     function = functools.partial(method, equation, data, unit)
-    return in_pieces(function, piece_size(equation), pivots, starts)
+    return in_pieces(function, piece_size(equation), pivots, starts, report=report)
 
 
-def roots(search: Search, pivots: Values) -> Any:
+def roots(search: Search, pivots: Values, report: Report) -> Any:
     """Each draw's solution in z, or NaN.
 
     A draw that fails is reached again from the most similar draw that is solved, so that a
     failure of the search is not taken for a draw without a solution.
     """
     xp, count = namespace(search.data, pivots), len(next(iter(pivots.values())))
-    z = roots_from(search, pivots, xp.tile(search.centre, (count, 1)))
+    z = roots_from(search, pivots, xp.tile(search.centre, (count, 1)), report)
     if xp is np and np.isfinite(z).all():
         return z
     features = xp.concatenate([value.reshape(count, -1) for value in pivots.values()], axis=1)

@@ -1,24 +1,22 @@
 """Turn a problem's draws into a result."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
 from numpyro_fiducial import results
-from numpyro_fiducial.decisions.intervals import interval
 from numpyro_fiducial.equation.core import EXACT, MISSING
 from numpyro_fiducial.equation.dataset import observed_leaves
 from numpyro_fiducial.equation.inverse import carried_noise
+from numpyro_fiducial.equation.program import Program
 from numpyro_fiducial.equation.status import Status, failure
-from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.fitting import calls
 from numpyro_fiducial.fitting.edges import edges
 from numpyro_fiducial.fitting.problem import Declared, Problem
+from numpyro_fiducial.fitting.progress import progress
 from numpyro_fiducial.limits import MAX_RESULT_VALUES, check_limit
 from numpyro_fiducial.numerics.arrays import on_host
 from numpyro_fiducial.numerics.keys import seed_of
@@ -28,27 +26,23 @@ from numpyro_fiducial.structure.guarantees import guarantees
 from numpyro_fiducial.structure.record import Structure
 
 NUM_ALTERNATIVES = 16
-Labels = tuple[Mapping[str, Any], Mapping[str, Any]]
 
 
-def sample(
+def draw(
     problem: Problem,
     key: np.ndarray,
-    labels: Labels,
     num_chains: int,
     num_samples: int,
     keep_noise: bool,
     progress_bar: bool | None,
-) -> results.InferenceData:
-    """Draw, and raise unless the draws pass every check. `labels` holds dims and coords."""
+) -> Completed:
+    """Draw under a progress bar, unless the result would be too large."""
     keep_noise = keep_noise or bool(
         problem.structure.route == "nuts" and carried_noise(problem.equation)
     )
     _check_size(problem, num_chains * num_samples, keep_noise)
-    hidden = None if progress_bar is None else not progress_bar
-    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
-    with tqdm(total=1.0, disable=hidden, delay=1.0, leave=False, bar_format=layout) as bar:
-        done = problem.draw(
+    with progress(1.0, progress_bar, bar_format="{l_bar}{bar}| {elapsed}<{remaining}") as bar:
+        return problem.draw(
             key,
             num_chains,
             num_samples,
@@ -56,6 +50,15 @@ def sample(
             report=lambda share: bar.update(share - bar.n),
         )
 
+
+def result(
+    problem: Problem,
+    done: Completed,
+    key: np.ndarray,
+    find_dims: Callable[[Program], dict[str, Any]],
+    num_chains: int,
+) -> results.InferenceData:
+    """The result of these draws, or an error unless they have passed every check."""
     if done.status != Status.OK:
         raise failure(problem.equation, int(done.status), _by_chain(done.variables, num_chains))
     structure, declared = problem.structure, problem.declared
@@ -64,7 +67,8 @@ def sample(
     constants, arguments = calls.record(problem.call, problem.fn, sites)
     if problem.invariant is not None:
         constants["invariant"] = np.asarray(problem.invariant)
-    interior = np.zeros(num_chains * num_samples, bool)
+    count = len(next(iter(done.variables.values())))
+    interior = np.zeros(count, bool)
     groups = groups_for_limits(structure, declared, done, num_chains) | {
         "sample_stats": _by_chain({"on_boundary": interior} | done.draws.stats, num_chains),
         "observed_data": observed,
@@ -73,12 +77,11 @@ def sample(
         "noise": _by_chain(done.noise, num_chains),
     }
     if structure.aliases is not None:
-        groups["alternatives"] = _alternatives(problem, key, done, num_samples)
-    dims, coords = labels
+        groups["alternatives"] = _alternatives(problem, key, done, count // num_chains)
     return results.build(
         groups,
-        dims=dims,
-        coords=coords,
+        dims=find_dims(structure.equation.program) | find_dims(problem.equation.program),
+        coords=problem.call.coords,
         attrs=_attrs(problem, key, done) | {"arguments": arguments},
         variable_attrs={"guarantees": {name: {"reason": text} for name, text in reasons.items()}},
     )
@@ -116,21 +119,6 @@ def problem_guarantees(problem: Problem) -> tuple[dict[str, Any], dict[str, str]
     return {name: verdicts[name] for name in names}, reasons
 
 
-def samples_for_precision(idata: results.InferenceData, precision: float, drawn: int) -> int:
-    """The draws per chain at which every 95% limit errs by under `precision` of its interval."""
-    worst = 0.0
-    for name, verdicts in results.read(idata, "guarantees").items():
-        if (verdicts == "unidentified").any():
-            continue
-        limits = interval(idata, name)
-        width = np.asarray(limits.high) - np.asarray(limits.low)
-        error = np.asarray(limits.mcse)
-        if not np.isfinite(width).all():
-            raise FiducialError(f"The 95% interval of {name!r} is infinite. Leave out `precision`.")
-        worst = max(worst, float(np.max(error / np.where(width > 0, width, np.inf))))
-    return drawn if worst <= precision else math.ceil(1.2 * drawn * (worst / precision) ** 2)
-
-
 def _check_size(problem: Problem, count: int, keep_noise: bool) -> None:
     equation = problem.structure.equation
     size = equation.num_columns + equation.program.num_variable_values
@@ -157,6 +145,7 @@ def _attrs(problem: Problem, key: np.ndarray, done: Completed) -> dict[str, Any]
         "num_censored": 0 if status is None else int((status != MISSING).sum()) - exact,
         "boundary_share": float(np.mean(done.draws.stats.get("on_boundary", 0.0))),
         "unsolved_share": float(done.draws.unsolved_share),
+        "sobol_length": problem.structure.sobol_length or None,
     }
 
 

@@ -12,6 +12,7 @@ from numpyro import handlers
 from numpyro_fiducial.equation.core import Data, Equation
 from numpyro_fiducial.equation.dataset import with_observed
 from numpyro_fiducial.fitting.calls import Call
+from numpyro_fiducial.numerics.batching import Report, ignore
 from numpyro_fiducial.samplers.run import Completed, complete, run
 from numpyro_fiducial.structure.record import Kind, Structure
 
@@ -60,7 +61,7 @@ class Problem:
         observed: Mapping[str, Any] | None = None,
         *,
         keep_noise: bool = False,
-        report: Callable[[float], None] | None = None,
+        report: Report = ignore,
     ) -> Completed:
         """Draws at these data, or at other observed values. Traceable in `key` and `observed`."""
         structure = self.structure

@@ -2,16 +2,12 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
-from numpyro_fiducial import results
 from numpyro_fiducial.equation.status import Status, failure
 from numpyro_fiducial.errors import FiducialError
-from numpyro_fiducial.fitting import posterior
 from numpyro_fiducial.fitting.problem import Declared, Problem
 from numpyro_fiducial.samplers.devices import map_structures
 from numpyro_fiducial.samplers.run import Completed, complete, run
@@ -21,13 +17,6 @@ DATASET = "dataset"
 SITE_ARGUMENT = "site_values"
 
 Groups = dict[str, dict[str, np.ndarray]]
-
-
-def progress(total: int, progress_bar: bool | None) -> tqdm:
-    """A bar over data sets. By default, long work shows it on a terminal or in a notebook."""
-    hidden = None if progress_bar is None else not progress_bar
-    delay = 0.0 if progress_bar else 1.0
-    return tqdm(total=total, disable=hidden, delay=delay, leave=False, unit=" data sets")
 
 
 def under_handler(model: Any, handler: Callable[..., Any]) -> Any:
@@ -87,25 +76,6 @@ def draw_one(
     data = structure.data if structure.fit is not None else structure.data._replace()
     draws = run(structure, data, key, num_chains, num_samples, solve, verify=not trusted)
     return complete(structure, data, key, draws, keep_noise=keep_noise)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Drawn(Problem):
-    done: Completed
-
-    def draw(self, *_: Any, **__: Any) -> Completed:
-        return self.done
-
-
-def result_of(
-    model: Any, problem: Problem, done: Completed, key: np.ndarray, num_chains: int
-) -> results.InferenceData:
-    """The result that `.sample` makes of these draws."""
-    drawn = _Drawn(**{f.name: getattr(problem, f.name) for f in fields(problem)}, done=done)
-    dims = model._dims(problem.structure.equation.program) | model._dims(problem.equation.program)
-    num_samples = len(next(iter(done.variables.values()))) // num_chains
-    labels = dims, problem.call.coords
-    return posterior.sample(drawn, key, labels, num_chains, num_samples, bool(done.noise), False)
 
 
 def corner(shape: Sequence[int | None]) -> Any:

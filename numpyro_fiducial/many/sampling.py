@@ -10,19 +10,12 @@ import numpy as np
 
 from numpyro_fiducial import results
 from numpyro_fiducial.errors import FiducialError, FiducialWarning
+from numpyro_fiducial.fitting import posterior
 from numpyro_fiducial.fitting.calls import Call
 from numpyro_fiducial.fitting.problem import Problem
+from numpyro_fiducial.fitting.progress import progress
 from numpyro_fiducial.limits import MAX_RESULT_VALUES, check_limit
-from numpyro_fiducial.many.batch import (
-    DATASET,
-    Groups,
-    corner,
-    draw_all,
-    progress,
-    result_of,
-    stack,
-    under_handler,
-)
+from numpyro_fiducial.many.batch import DATASET, Groups, corner, draw_all, stack, under_handler
 from numpyro_fiducial.many.padding import masked, pad
 from numpyro_fiducial.numerics.keys import keys_for, seed_of
 
@@ -66,7 +59,7 @@ def sample_many(
     shapes = {_shapes(call) for call in calls if isinstance(call, Call)}
     padder = under_handler(model, masked) if may_pad and len(shapes) > MAX_UNPADDED_SHAPES else None
     members: list[Any] = []
-    with progress(len(calls), progress_bar) as bar:
+    with progress(len(calls), progress_bar, unit=" data sets") as bar:
         for start in range(0, len(calls), CHUNK):
             jobs = []
             for position, call in enumerate(calls[start : start + CHUNK], start):
@@ -139,7 +132,9 @@ def _fit(model: Any, jobs: Sequence[Any], options: Mapping[str, Any]) -> list[An
                 raise done
             job = _job(model, None, job.call, job.key, options)
             done = job.problem.draw(job.key, **options)
-        return _member(job, result_of(model, job.problem, done, job.key, options["num_chains"]))
+        return _member(
+            job, posterior.result(job.problem, done, job.key, model._dims, options["num_chains"])
+        )
 
     return [_attempt(finish, job, next(drawn)) if isinstance(job, _Job) else job for job in jobs]
 

@@ -80,6 +80,7 @@ class _Correlation(ready.ReadyModel):
         return ready.declare("simple", {"rho": correlation_law(r, n)})
 
 
+@ready.constructor
 def correlation() -> ready.ReadyModel:
     """The correlation of a binormal population, by Elfving's equation (18).
 
@@ -158,6 +159,7 @@ class _Basu(ready.ReadyModel):
         return ready.declare("simple", {"rho": law}, {"rho": "approximate"})
 
 
+@ready.constructor
 def basu(given: str = "x") -> ready.ReadyModel:
     """Basu's example: a binormal sample with zero means and unit variances.
 
@@ -219,6 +221,7 @@ class _EqualVariance(ready.ReadyModel):
         return declared._replace(moments={**declared.moments, "sigma": np.array([-np.inf, n])})
 
 
+@ready.constructor
 def equal_variance() -> ready.ReadyModel:
     """A binormal sample with zero means and one unknown standard deviation.
 

@@ -35,6 +35,7 @@ def _poisson(exposure: Any = 1.0, y: Any = None) -> None:
     numpyro.sample("y", dist.Poisson(rate * exposure), obs=y)
 
 
+@ready.constructor
 def binomial() -> ready.ReadyModel:
     """`y` successes in `trials`, for one count or several independent ones.
 
@@ -52,6 +53,7 @@ def binomial() -> ready.ReadyModel:
     return ready.ReadyModel(_binomial)
 
 
+@ready.constructor
 def poisson() -> ready.ReadyModel:
     """`y` events over an `exposure`, for one count or several independent ones.
 

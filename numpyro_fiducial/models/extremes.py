@@ -121,6 +121,7 @@ class _Extremes(covariates.CovariateModel):
         return Declared()
 
 
+@ready.constructor
 def gev() -> ready.ReadyModel:
     """The generalised extreme value law, for block maxima.
 
@@ -148,6 +149,7 @@ def gev() -> ready.ReadyModel:
     return _Extremes("gev", GEV, unknowns)
 
 
+@ready.constructor
 def gpd(threshold: float) -> ready.ReadyModel:
     """The generalised Pareto law, for values above `threshold`.
 

@@ -114,6 +114,7 @@ class _Gamma(covariates.CovariateModel, PivotalModel):
         )
 
 
+@ready.constructor
 def gamma() -> ready.ReadyModel:
     """The gamma law with unknown shape and scale.
 

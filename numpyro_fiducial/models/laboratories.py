@@ -114,6 +114,7 @@ class _CommonMean(PivotalModel):
         return ready.declare(None, {"sigma": groups.sigma_laws(report)}, {"mu": "approximate"})
 
 
+@ready.constructor
 def common_mean() -> ready.ReadyModel:
     """Several groups that measure one mean, each with its own unknown precision.
 

@@ -54,6 +54,7 @@ def _coefficient_moments(X: Any, df: int) -> dict[str, np.ndarray]:
     return {"beta": np.tile([-1.0, df], (X.shape[1], 1))}
 
 
+@ready.constructor
 def weibull() -> ready.ReadyModel:
     """The Weibull law, with survival function ``exp(-(y / scale) ** shape)``.
 
@@ -133,6 +134,7 @@ class _Lognormal(covariates.CovariateModel):
         )
 
 
+@ready.constructor
 def lognormal() -> ready.ReadyModel:
     """The lognormal law: ``y = exp(mu + sigma * u)``, with standard normal u.
 

@@ -178,6 +178,7 @@ class _LocationScale(ready.ReadyModel):
         return Declared(guarantees=dict.fromkeys(moments, "exact"), moments=moments)
 
 
+@ready.constructor
 def normal() -> ready.ReadyModel:
     """One normal sample: ``y = mu + sigma * u``.
 
@@ -194,6 +195,7 @@ def normal() -> ready.ReadyModel:
     return _Normal()
 
 
+@ready.constructor
 def location_scale(noise: dist.Distribution) -> ready.ReadyModel:
     """One sample ``y = mu + sigma * u``, where each u has the law `noise`.
 
@@ -278,6 +280,7 @@ class _BehrensFisher(ready.ReadyModel):
         return ready.declare(kind, laws, {"delta": "approximate"})
 
 
+@ready.constructor
 def behrens_fisher() -> ready.ReadyModel:
     """Two normal samples with unrelated variances.
 

@@ -186,6 +186,7 @@ class _Plane(ready.ReadyModel):
         return declared._replace(moments={**declared.moments, **moments})
 
 
+@ready.constructor
 def plane(
     noise: Any = None, regress: str = "y_on_x", known: Mapping[str, float] | None = None
 ) -> ready.ReadyModel:

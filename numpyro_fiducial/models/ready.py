@@ -1,8 +1,9 @@
 """What the ready models share: their base class, and the reading of their arguments."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +16,9 @@ from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.fitting.problem import Declared
 from numpyro_fiducial.inputs import check_count
 from numpyro_fiducial.model import FiducialModel
+
+Arguments = ParamSpec("Arguments")
+Model = TypeVar("Model", bound="ReadyModel")
 
 # E|X|^k is finite for k strictly between these, for each family as the ready models use it.
 _MOMENTS: dict[str, Callable[[Law], tuple[float, float]]] = {
@@ -36,6 +40,23 @@ class ReadyModel(FiducialModel):
     """A model whose closed forms are verified by the tests, and so not at each call."""
 
     _trusted = True
+    _recipe: Callable[[], "ReadyModel"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Its functions are closures, so it is pickled as the call that made it.
+        return self._recipe, (), {"dims": self.dims, "coords": self.coords}
+
+
+def constructor(function: Callable[Arguments, Model]) -> Callable[Arguments, Model]:
+    """Mark the public function that makes a ready model."""
+
+    @functools.wraps(function)
+    def build(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Model:
+        model = function(*args, **kwargs)
+        model._recipe = functools.partial(build, *args, **kwargs)
+        return model
+
+    return build
 
 
 def declare(

@@ -185,6 +185,7 @@ def _rss_law(X: Any) -> dist.Distribution:
     return dist.Gamma(_residual_df(X) / 2, 1.0 if jnp.iscomplexobj(X) else 0.5)
 
 
+@ready.constructor
 def linear(noise: dist.Distribution | None = None, sigma: float | None = None) -> ready.ReadyModel:
     """The linear model ``y = X @ beta + sigma * u``.
 

@@ -117,6 +117,7 @@ class _ScaledUniform(ready.ReadyModel):
         return ready.declare(ready.kind_of(y.size, 1), {"theta": law})
 
 
+@ready.constructor
 def gamma_scale(shape: float) -> ready.ReadyModel:
     """A gamma sample of known `shape`: ``y = theta * u``.
 
@@ -126,6 +127,7 @@ def gamma_scale(shape: float) -> ready.ReadyModel:
     return _GammaScale(check_between("shape", shape, 0))
 
 
+@ready.constructor
 def scaled_uniform(k: float) -> ready.ReadyModel:
     """A sample ``y = theta * u``, with u uniform from ``1 - k`` to ``1 + k`` and 0 < k < 1.
 

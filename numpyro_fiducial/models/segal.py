@@ -16,7 +16,7 @@ from numpyro_fiducial.equation.core import Data, Equation
 from numpyro_fiducial.equation.dataset import bind
 from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.fitting.problem import Declared
-from numpyro_fiducial.model import FiducialModel
+from numpyro_fiducial.models import ready
 from numpyro_fiducial.primitives import observe
 
 PROBES = 4096
@@ -71,7 +71,7 @@ def _pivots(equation: Equation, data: Data, points: Any) -> tuple[Any, Any, Any]
     return jax.vmap(probe)(points)
 
 
-class _FromCdf(FiducialModel):
+class _FromCdf(ready.ReadyModel):
     def _declare(self, *args: Any, **kwargs: Any) -> Declared:
         equation, data, centre = bind(self.fn, args, kwargs)
         names = f"{equation.site_names}", f"{equation.unknown_names}"
@@ -105,9 +105,10 @@ class _FromCdf(FiducialModel):
         return Declared()
 
 
+@ready.constructor
 def from_cdf(
     *cdfs: Callable[..., Any], params: Mapping[str, Any], supports: Mapping[str, Any] | None = None
-) -> FiducialModel:
+) -> ready.ReadyModel:
     """The fiducial of as many unknowns as statistics, from the statistics' CDFs.
 
     With one statistic this is Fisher's ``1 - F(t | theta)``, an exact confidence distribution.

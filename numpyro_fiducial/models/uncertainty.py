@@ -232,6 +232,7 @@ def _mean_and_spread(name: str, law: dist.Distribution) -> tuple[float, float]:
     return moments
 
 
+@ready.constructor
 def measurement(
     equation: Callable[..., Any], /, joint: Sequence[str] = (), **stated: dist.Distribution
 ) -> Measurement:

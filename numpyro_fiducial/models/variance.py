@@ -224,6 +224,7 @@ def _with_effects(idata: Any, key: np.ndarray) -> Any:
     )
 
 
+@ready.constructor
 def random_effects() -> ready.ReadyModel:
     """One-way random effects: ``y = mu + sigma_between * effect[group] + sigma * u``.
 

@@ -45,3 +45,17 @@ def on_host(values: Tree) -> Tree:
 def library_of(*arrays: Any) -> Any:
     """`jax.numpy` if any of the arrays is JAX's, traced or not, and otherwise NumPy."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def transform_rows(matrix: Any, rows: Any) -> Any:
+    """`rows @ matrix.T`, laid out by column: NumPy is slow on arrays of many short rows."""
+    return (matrix @ rows.T).T
+
+
+def put(array: Any, index: Any, values: Any) -> Any:
+    """`array` with `values` at the rows `index`, unless beyond its end. In place on the host."""
+    if is_traced(array, index, values):
+        return jnp.asarray(array).at[index].set(values, mode="drop")
+    inside = index < len(array)
+    array[index[inside]] = values[inside]
+    return array

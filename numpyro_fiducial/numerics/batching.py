@@ -11,6 +11,13 @@ from numpyro_fiducial.numerics.arrays import namespace, on_host, take
 
 MAX_BATCH_ELEMENTS = 2**21
 
+# Is told, on the host, what share of the work is done.
+Report = Callable[[float], Any]
+
+
+def ignore(share: float) -> None:
+    """The `Report` of work that nobody watches."""
+
 
 def batched(function: Callable[[Any], Any], inputs: Any, elements: int) -> Any:
     """`vmap`, in pieces that bound memory when one evaluation holds `elements` numbers."""
@@ -25,7 +32,9 @@ def batched(function: Callable[[Any], Any], inputs: Any, elements: int) -> Any:
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
 
 
-def in_pieces(function: Callable[..., Any], size: int, *inputs: Any) -> Any:
+def in_pieces(
+    function: Callable[..., Any], size: int, *inputs: Any, report: Report = ignore
+) -> Any:
     """Apply a kernel to pieces of one size, so that it compiles once for any number of draws."""
     count = len(jax.tree.leaves(inputs)[0])
     if count == size:
@@ -36,5 +45,9 @@ def in_pieces(function: Callable[..., Any], size: int, *inputs: Any) -> Any:
         return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:])[:count], stacked)
     # All pieces are set going before any is awaited.
     stacked = take(inputs, index)
-    pieces = on_host([function(*take(stacked, piece)) for piece in range(len(index))])
+    pieces = []
+    for piece in range(len(index)):
+        pieces.append(function(*take(stacked, piece)))
+        report(piece / len(index))
+    pieces = on_host(pieces)
     return jax.tree.map(lambda *parts: namespace(parts).concatenate(parts)[:count], *pieces)

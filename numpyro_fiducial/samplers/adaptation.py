@@ -60,7 +60,7 @@ def assess(block: Block) -> Quality:
     xp, log_weight = namespace(block), log_weights(block)
     weight = xp.exp(log_weight - log_weight.max())
     share = weight / weight.sum()
-    leave = xp.minimum(weight[:48], weight[:, None]).mean(axis=1) / (weight + 1e-300)
+    leave = xp.minimum(weight[:48, None], weight).mean(axis=0) / (weight + 1e-300)
     # A small reference sample errs in its mean, which the whole block knows better.
     leave = (leave * weight.mean() / (weight[:48].mean() + 1e-300)).clip(weight.mean(), 1 - 1e-9)
     stay = xp.exp(THINNINGS[:, None] * xp.log(1 - leave))
@@ -88,7 +88,7 @@ def _regions(z: Any, share: Any) -> Any:
     """Each state's share, in columns for the bulk and for both tails of each coordinate."""
     xp, offset = namespace(z, share), z - share @ z
     far = offset / (share @ xp.abs(offset))
-    return xp.column_stack([xp.ones(len(far)), far > 2, far < -2]) * share[:, None]
+    return (xp.vstack([np.ones(len(far), bool), far.T > 2, far.T < -2]) * share).T
 
 
 def fit_quadratic(mixture: Mixture, block: Block) -> Mixture:
@@ -102,7 +102,7 @@ def fit_quadratic(mixture: Mixture, block: Block) -> Mixture:
     near = ((white**2).sum(axis=1) < size + 3 * math.sqrt(2 * size)) & (block.log_proposal < np.inf)
     white = xp.where(near[:, None], white, 0.0)
     first, second = np.triu_indices(size)
-    features = xp.column_stack([near, white, white[:, first] * white[:, second]])
+    features = xp.vstack([near, white.T, white.T[first] * white.T[second]]).T
     height = xp.where(near, block.log_target + log_stretch - block.log_target.max(), 0.0)
     usable = height.min() > IMPOSSIBLE / 4
     height = xp.where(usable, height, 0.0)

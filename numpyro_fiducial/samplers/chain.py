@@ -16,21 +16,22 @@ from numpyro_fiducial.equation.core import Data
 from numpyro_fiducial.equation.dataset import unknowns_of
 from numpyro_fiducial.equation.density import IMPOSSIBLE
 from numpyro_fiducial.equation.status import Status
-from numpyro_fiducial.numerics.arrays import namespace, on_host, running_maximum
-from numpyro_fiducial.numerics.batching import in_pieces
+from numpyro_fiducial.numerics.arrays import is_traced, namespace, on_host, put, running_maximum
+from numpyro_fiducial.numerics.batching import Report, ignore, in_pieces
 from numpyro_fiducial.numerics.control import branch, repeat
 from numpyro_fiducial.samplers import adaptation, modes, targets
 from numpyro_fiducial.samplers.adaptation import Block, Quality
 from numpyro_fiducial.samplers.diagnostics import chains_pass
 from numpyro_fiducial.samplers.draws import Draws
 from numpyro_fiducial.samplers.mixture import NUM_COMPONENTS, Mixture, propose, single, variates
-from numpyro_fiducial.structure.fit import Fit, climb
+from numpyro_fiducial.structure.fit import Fit, refit
 from numpyro_fiducial.structure.record import Structure
 
 PILOT_SIZE = 1024
 # Each attempt multiplies the thinning that its pilot block suggests by one of these.
 CAUTION = np.array([1, 2, 5, 16])
 ROUNDS_PER_ATTEMPT = 30
+MAX_PIECES = 8
 
 
 class Pilot(NamedTuple):
@@ -59,9 +60,12 @@ class Chains(NamedTuple):
 
 
 class Attempt(NamedTuple):
+    """A run, which is `close` if twice its thinning would do."""
+
     pilot: Pilot
     kept: Any
     passed: Any
+    close: Any
     number: Any
 
 
@@ -72,6 +76,7 @@ class Target(NamedTuple):
     key: Any
     size: int
     piece: int
+    cheap: bool
 
     def block(self, mixture: Mixture, counter: Any, count: int) -> tuple[Block, Any]:
         normal, exponential = variates(self.key, counter, count, self.size)
@@ -86,7 +91,7 @@ def draw(
     key: Any,
     num_chains: int,
     num_samples: int,
-    report: Callable[[float], None] | None = None,
+    report: Report = ignore,
 ) -> Draws:
     """Adapt a proposal, run the chains, check them, and try harder until they pass."""
     equation, fit = structure.equation, _fit(structure, data)
@@ -105,13 +110,16 @@ def draw(
         mixture = single(component)
     elif structure.heavy_tailed and structure.geometry.funnel.any():
         mixture = modes.add_ridges(structure, data, fit, mixture, in_z, count)
-    target = Target(chart.log_density, key, equation.num_unknowns, count)
+    # Such a density costs less to compile for a second size than to call in pieces.
+    cheap = structure.explicit_group and equation.blocks is None and equation.num_rows <= 256
+    cheap = cheap and data.status is None
+    target = Target(chart.log_density, key, equation.num_unknowns, count, cheap)
     # A round of adaptation is worth while only if it costs less than the thinning that it saves.
     patience = 1 + int(np.log2(1 + num_chains * num_samples / count))
 
     def attempt(last: Attempt) -> Attempt:
         pilot = branch(
-            (last.pilot.quality.cost < np.inf) & (num_chains * num_samples >= 200),
+            (last.pilot.quality.cost < np.inf) & ~last.close & (num_chains * num_samples >= 200),
             lambda: _learn_from_run(target, last.pilot, last.kept),
             lambda: _adapt(target, last.pilot, patience, count),
         )
@@ -126,10 +134,11 @@ def draw(
         heaviest = np.log(max(0.004, 8 / (num_chains * num_samples)))
         passed = (chains.steps > 0) & (chains.top < chains.total + heaviest) & chains_pass(z)
         # Where it is affordable, more than half of the draws are to be effective.
-        brisk = adaptation.holding_time(chains.kept[..., :-1]) < 1.8
+        holding = adaptation.holding_time(chains.kept[: MAX_PIECES * count // num_chains, :, :-1])
+        brisk, close = holding < 1.8, passed & (holding < 2.2)
         passed &= brisk | (last.number > 0) | (thinning > 12) | (num_chains * num_samples < 1000)
         pilot = pilot._replace(counter=chains.counter, stale=np.int64(0))
-        return Attempt(pilot, chains.kept, passed, last.number + 1)
+        return Attempt(pilot, chains.kept, passed, close, last.number + 1)
 
     def unfinished(last: Attempt) -> Any:
         return ~last.passed & (last.number < len(CAUTION)) & fit.found & ~crowded
@@ -139,7 +148,7 @@ def draw(
     zero = np.int64(0)
     pilot = Pilot(mixture, blank, mixture, blank, unknown, zero, zero, zero)
     kept = np.zeros((num_samples, num_chains, target.size + 1))
-    last = repeat(unfinished, attempt, Attempt(pilot, kept, np.False_, zero))
+    last = repeat(unfinished, attempt, Attempt(pilot, kept, np.False_, np.False_, zero))
 
     possible = last.pilot.best_block.log_target.max() > IMPOSSIBLE / 4
     status = branch(
@@ -155,18 +164,15 @@ def draw(
 def _fit(structure: Structure, data: Data) -> Fit:
     if data is structure.data and structure.fit is not None:
         return structure.fit
-    exact = structure.objective
-    rough = climb(
-        structure.equation, data, exact._replace(exact=np.False_), structure.geometry.centre
-    )
-    return climb(structure.equation, data, exact, rough.z)
+    start, rough = structure.geometry.centre, structure.explicit_group
+    return refit(structure.equation, data, structure.objective, start, rough=rough)
 
 
 def _adapt(target: Target, pilot: Pilot, patience: int, count: int) -> Pilot:
     """Refit the mixture to its own proposals, with more components once one stops improving."""
     last_round = pilot.rounds + ROUNDS_PER_ATTEMPT
 
-    def refit(pilot: Pilot) -> Mixture:
+    def improved(pilot: Pilot) -> Mixture:
         lone, cost = pilot.mixture.active == 1, pilot.quality.cost
         quadratic = lone & ((pilot.rounds == 1) | ((pilot.rounds == 2) & (cost > 3)))
         enlarge = (pilot.stale >= 1) & (cost < np.inf) & (pilot.mixture.active < NUM_COMPONENTS)
@@ -184,7 +190,7 @@ def _adapt(target: Target, pilot: Pilot, patience: int, count: int) -> Pilot:
         )
 
     def step(pilot: Pilot) -> Pilot:
-        mixture = on_host(branch(pilot.rounds == 0, lambda: pilot.mixture, lambda: refit(pilot)))
+        mixture = on_host(branch(pilot.rounds == 0, lambda: pilot.mixture, lambda: improved(pilot)))
         block, _ = target.block(mixture, pilot.counter, count)
         quality = adaptation.assess(block)
         cost = pilot.quality.cost
@@ -236,16 +242,17 @@ def _run(
     thinning: Any,
     num_chains: int,
     num_samples: int,
-    report: Callable[[float], None] | None,
+    report: Report,
 ) -> Chains:
-    # Whole pieces, so that one compiled density serves; few blocks, as each copies the draws.
-    pieces = -(-num_chains * num_samples // target.piece)
-    count = target.piece * (min(pieces, 8) if pieces <= 64 else pieces // 8)
+    # Sizes come in whole pilot blocks, so that few compile; a block's arrays fit in the cache.
+    count = target.piece * min(-(-num_chains * num_samples // target.piece), MAX_PIECES)
+    if target.cheap:
+        target = target._replace(piece=count)
 
     def step(chains: Chains) -> Chains:
         block, exponential = target.block(pilot.best, chains.counter, count)
         chains = _walk(chains, block, exponential, thinning)
-        if report is not None:
+        if not is_traced(chains):
             report(min(1.0, float(chains.steps / (thinning * num_samples))))
         return chains
 
@@ -260,7 +267,7 @@ def _start(block: Block, counter: Any, num_chains: int, num_samples: int) -> Cha
     before = xp.exp(log_weight - log_weight.max(axis=0)).cumsum(axis=0)
     chosen = (before >= before[-1] / 2).argmax(axis=0) * num_chains + np.arange(num_chains)
     state = xp.column_stack([block.z, block.log_target])[chosen]
-    kept, empty = xp.broadcast_to(state, (num_samples, *state.shape)), np.float64(-np.inf)
+    kept, empty = xp.tile(state, (num_samples, 1, 1)), np.float64(-np.inf)
     return Chains(state, log_weight.ravel()[chosen], kept, np.int64(0), empty, empty, counter)
 
 
@@ -269,18 +276,22 @@ def _walk(chains: Chains, block: Block, exponential: Any, thinning: Any) -> Chai
     xp, (num_samples, num_chains) = namespace(chains, block), chains.kept.shape[:2]
     log_weight = adaptation.log_weights(block)
     offers = log_weight.reshape(-1, num_chains)
-    accepted = _accept(chains.log_weight, offers, exponential[:, -1].reshape(offers.shape))
+    accepted = on_host(_accept(chains.log_weight, offers, exponential[:, -1].reshape(offers.shape)))
     # The present states stand first among the candidates.
     number = np.arange(num_chains + offers.size).reshape(-1, num_chains)
     path = running_maximum(xp.where(accepted, number[1:], number[:1]))
     states = xp.concatenate([chains.state, xp.column_stack([block.z, block.log_target])])
-    due = (np.arange(num_samples) + 1) * thinning - 1 - chains.steps
-    inside = (due >= 0) & (due < len(path))
+    first = chains.steps // thinning
+    slots = first + np.arange(
+        len(path) if xp is jnp else (chains.steps + len(path)) // thinning - first
+    )
+    due = (slots + 1) * thinning - 1 - chains.steps
+    slots = xp.where(due < len(path), slots, num_samples)
     top = xp.maximum(chains.top, log_weight.max())
     return Chains(
         state=states[path[-1]],
         log_weight=xp.concatenate([chains.log_weight, log_weight])[path[-1]],
-        kept=xp.where(inside[:, None, None], states[path[due * inside]], chains.kept),
+        kept=put(chains.kept, slots, states.take(path[xp.minimum(due, len(path) - 1)], axis=0)),
         steps=chains.steps + len(path),
         top=top,
         total=xp.logaddexp(chains.total, top + xp.log(xp.exp(log_weight - top).sum())),
@@ -288,24 +299,15 @@ def _walk(chains: Chains, block: Block, exponential: Any, thinning: Any) -> Chai
     )
 
 
-def _accept(held: Any, offers: Any, exponential: Any) -> Any:
+@jax.jit
+def _accept(held: Any, offers: Any, exponential: Any) -> Array:
     """Metropolis-Hastings decisions, from log weights by step and chain."""
-    if namespace(held, offers) is jnp:
 
-        def decide(held: Array, step: Array) -> tuple[Array, Array]:
-            return jnp.where(step[1] > held, step[0], held), held
+    def decide(held: Array, step: Array) -> tuple[Array, Array]:
+        return jnp.where(step[1] > held, step[0], held), held
 
-        steps = jnp.stack([offers, offers + exponential], axis=1)
-        return steps[:, 1] > jax.lax.scan(decide, held, steps)[1]
-    accepted, bars = np.ones(offers.shape, bool), offers + exponential
-    for chain in range(len(held)):
-        weight, decisions = float(held[chain]), []
-        for offer, bar in zip(offers[:, chain].tolist(), bars[:, chain].tolist(), strict=True):
-            decisions.append(bar > weight)
-            if bar > weight:
-                weight = offer
-        accepted[:, chain] = decisions
-    return accepted
+    steps = jnp.stack([offers, offers + exponential], axis=1)
+    return steps[:, 1] > jax.lax.scan(decide, held, steps)[1]
 
 
 def _diagnose(unbounded: Any, found: Any, crowded: Any, possible: Any) -> Any:

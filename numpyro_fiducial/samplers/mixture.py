@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from numpyro_fiducial.numerics.arrays import namespace
+from numpyro_fiducial.numerics.arrays import namespace, transform_rows
 
 NUM_COMPONENTS = 8
 FIRST_TAILS = np.array([0.80, 0.18, 0.02])
@@ -84,7 +84,9 @@ def variates(key: Any, counter: Any, count: int, size: int) -> tuple[Any, Any]:
         normal = math.sqrt(2) * jax.lax.erf_inv(2 * uniform[:, 5:] - 1)
         return normal, -jnp.log(uniform[:, :5])
     generator = np.random.default_rng([*np.asarray(key).tolist(), 2**31 + int(counter)])
-    return generator.standard_normal((count, size + 1)), generator.standard_exponential((count, 5))
+    return generator.standard_normal((size + 1, count)).T, generator.standard_exponential(
+        (5, count)
+    ).T
 
 
 def propose(mixture: Mixture, normal: Any, exponential: Any) -> tuple[Any, Any]:
@@ -106,7 +108,7 @@ def propose(mixture: Mixture, normal: Any, exponential: Any) -> tuple[Any, Any]:
         return xp.where(chosen[:, None], bend(pick(mixture, index), white), z)
 
     z = _over_active(mixture, place, bend(pick(mixture, 0), white))
-    inside = xp.isfinite(_row_sums(z))
+    inside = xp.isfinite(z.sum(axis=1))
     z = xp.where(inside[:, None], z, mixture.components.centre[0])
 
     def log_density(index: Any) -> Any:
@@ -131,15 +133,10 @@ def _over_active(mixture: Mixture, update: Callable[[Any, Any], Any], first: Any
     return functools.reduce(lambda value, k: update(k, value), range(1, mixture.active), first)
 
 
-def _row_sums(matrix: Any) -> Any:
-    # NumPy reduces short rows ten times more slowly than it multiplies.
-    return matrix @ np.ones(matrix.shape[-1]) if namespace(matrix) is np else matrix.sum(axis=-1)
-
-
 def bend(component: Component, white: Any) -> Any:
     """Rows of white coordinates as rows of z."""
     xp = namespace(component, white)
-    offset = _unpower(component, white @ component.spread.T)
+    offset = _unpower(component, transform_rows(component.spread, white))
     return component.centre + offset * xp.exp(_log_widths(component, offset))
 
 
@@ -152,13 +149,13 @@ def straighten(component: Component, z: Any) -> tuple[Any, Any]:
     log_stretch = log_widths + xp.clip(power * offset, -MAX_LOG_WIDTH, MAX_LOG_WIDTH)
     shrink, curved = xp.exp(-log_stretch), xp.abs(power) > LINEAR
     linear = xp.where(curved, (1 - shrink) / xp.where(curved, power, 1.0), offset * shrink)
-    return linear @ component.whiten.T, component.log_det + _row_sums(log_stretch)
+    return transform_rows(component.whiten, linear), component.log_det + log_stretch.sum(axis=-1)
 
 
 def log_shares(white: Any, tails: Any) -> list[Any]:
     """The log densities of the three spherical shares, times their weights."""
     xp, size = namespace(white, tails), white.shape[-1]
-    radius = _row_sums(white**2)
+    radius = (white**2).sum(axis=-1)
     shares = [xp.log(tails[0]) - radius / 2 - size * math.log(2 * math.pi) / 2]
     for df, weight in ((4, tails[1]), (1, tails[2])):
         level = math.lgamma((df + size) / 2) - math.lgamma(df / 2)
@@ -193,4 +190,4 @@ def _unpower(component: Component, linear: Any) -> Any:
 
 
 def _log_widths(component: Component, offset: Any) -> Any:
-    return (offset @ component.funnel.T).clip(-MAX_LOG_WIDTH, MAX_LOG_WIDTH)
+    return transform_rows(component.funnel, offset).clip(-MAX_LOG_WIDTH, MAX_LOG_WIDTH)

@@ -15,12 +15,12 @@ from numpyro_fiducial.equation.density import Jacobian, log_jacobian, log_likeli
 from numpyro_fiducial.equation.inverse import invert
 from numpyro_fiducial.equation.status import Status
 from numpyro_fiducial.limits import MAX_RESULT_VALUES, check_limit
-from numpyro_fiducial.numerics.arrays import namespace, on_host
-from numpyro_fiducial.numerics.batching import batched
+from numpyro_fiducial.numerics.arrays import is_traced, namespace, on_host
+from numpyro_fiducial.numerics.batching import Report, batched, ignore
 from numpyro_fiducial.numerics.control import repeat
 from numpyro_fiducial.samplers.diagnostics import chains_pass
 from numpyro_fiducial.samplers.draws import Draws
-from numpyro_fiducial.structure.fit import climb
+from numpyro_fiducial.structure.fit import climb, refit
 from numpyro_fiducial.structure.latent import (
     Block,
     Effects,
@@ -73,7 +73,14 @@ class Attempt(NamedTuple):
     hopeless: Any
 
 
-def draw(structure: Structure, data: Data, key: Any, num_chains: int, num_samples: int) -> Draws:
+def draw(
+    structure: Structure,
+    data: Data,
+    key: Any,
+    num_chains: int,
+    num_samples: int,
+    report: Report = ignore,
+) -> Draws:
     """Run chains until they pass their checks. Traceable in `data` and `key`."""
     equation, target = structure.equation, _target(structure, data)
     block = structure.block if isinstance(structure, LatentStructure) else Block()
@@ -90,8 +97,10 @@ def draw(structure: Structure, data: Data, key: Any, num_chains: int, num_sample
             return _advance(equation, target, chains, acceptance, thinning, budget, block=block)
 
         def running(chains: Chains) -> Any:
-            unfinished = on_host(chains.state.i).min() < WARMUP + thinning * num_samples
-            return unfinished & (on_host(chains.fault).max() == Status.OK)
+            share = on_host(chains.state.i).min() / (WARMUP + thinning * num_samples)
+            if not is_traced(share):
+                report(float(share))
+            return (share < 1) & (on_host(chains.fault).max() == Status.OK)
 
         chains = repeat(running, advance, _restart(equation, last.chains))
         draws, z = on_host(_collect(equation, target, chains, block=block))
@@ -120,9 +129,10 @@ def _target(structure: Structure, data: Data) -> Target:
     effects = structure.effects if isinstance(structure, LatentStructure) else None
     centre, spread = geometry.centre, geometry.spread
     if data is not structure.data:
-        objective = effects.objective if effects else structure.objective
-        fit = climb(equation, data, objective._replace(exact=np.False_), centre)
-        fit = fit if effects else climb(equation, data, objective, fit.z)
+        if effects:
+            fit = climb(equation, data, effects.objective, centre)
+        else:
+            fit = refit(equation, data, structure.objective, centre)
         centre, spread = fit.z, fit.spread
         jacobian = jacobian.rescaled(equation, data)
     return Target(data, jacobian, centre, spread, geometry.funnel, effects)

@@ -1,6 +1,5 @@
 """Draw by whichever route a structure names, and complete the draws into variables."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +13,8 @@ from numpyro_fiducial.equation.implicit import num_elements
 from numpyro_fiducial.equation.inverse import invert
 from numpyro_fiducial.equation.noise import draw_pivots
 from numpyro_fiducial.equation.status import Status
-from numpyro_fiducial.numerics.arrays import on_host
-from numpyro_fiducial.numerics.batching import batched
+from numpyro_fiducial.numerics.arrays import is_traced, on_host
+from numpyro_fiducial.numerics.batching import Report, batched, ignore
 from numpyro_fiducial.samplers import chain, nuts, sets, simple
 from numpyro_fiducial.samplers.draws import Draws
 from numpyro_fiducial.structure.record import Structure
@@ -40,23 +39,23 @@ def run(
     num_chains: int,
     num_samples: int,
     solve: Any = None,
-    report: Callable[[float], None] | None = None,
+    report: Report = ignore,
     verify: bool = True,
 ) -> Draws:
     """Draw the unknowns. Traceable in `data` and `key`, though NUTS is then no fallback."""
     count = num_chains * num_samples
     if structure.route == "solve":
-        return simple.draw(structure, data, key, count, solve, verify)
+        return simple.draw(structure, data, key, count, solve, verify, report)
     if structure.route == "sets":
         return sets.draw(structure, data, key, count)
     if structure.route == "nuts":
-        return nuts.draw(structure, data, key, num_chains, num_samples)
+        return nuts.draw(structure, data, key, num_chains, num_samples, report)
     draws = chain.draw(structure, data, key, num_chains, num_samples, report)
-    concrete = not isinstance(draws.status, jax.core.Tracer)
+    concrete = not is_traced(draws.status)
     # With few unknowns the fault is a funnel or a second peak, which NUTS would miss unawares.
     local = structure.equation.num_unknowns >= LEAST_NUTS_UNKNOWNS
     if concrete and draws.status == Status.POOR_MIXING and local and not draws.several_peaks:
-        draws = nuts.draw(structure, data, key, num_chains, num_samples)
+        draws = nuts.draw(structure, data, key, num_chains, num_samples, report)
     if structure.bounds is not None:
         ((name, value),) = on_host(draws.params).items()
         clipped = value.clip(*structure.bounds)

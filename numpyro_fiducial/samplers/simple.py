@@ -24,9 +24,10 @@ from numpyro_fiducial.equation.search import (
 from numpyro_fiducial.equation.solve import residual
 from numpyro_fiducial.equation.status import Status
 from numpyro_fiducial.numerics.arrays import namespace, on_host, take
-from numpyro_fiducial.numerics.batching import batched
+from numpyro_fiducial.numerics.batching import Report, batched, ignore
 from numpyro_fiducial.numerics.control import repeat
 from numpyro_fiducial.numerics.keys import next_key
+from numpyro_fiducial.samplers import sobol
 from numpyro_fiducial.samplers.draws import Draws
 from numpyro_fiducial.structure.record import Structure
 
@@ -60,6 +61,7 @@ def draw(
     count: int,
     solve: Solver | None = None,
     verify: bool = True,
+    report: Report = ignore,
 ) -> Draws:
     """`count` independent draws. Traceable in `data` and `key`.
 
@@ -78,10 +80,12 @@ def draw(
     xp, size = namespace(data, key), max(count, NUM_CHECKED)
 
     def attempt(rounds: Any) -> _Tally:
-        pivots = on_host(
-            draw_pivots(equation, data, next_key(key, rounds), size, equation.noise_names)
-        )
-        solutions, missed_root = _solve_all(search, pivots, solve, verify)
+        stream = next_key(key, rounds)
+        if structure.sobol_length:
+            pivots = sobol.draw_pivots(equation, data, stream, size, structure.sobol_length)
+        else:
+            pivots = on_host(draw_pivots(equation, data, stream, size, equation.noise_names))
+        solutions, missed_root = _solve_all(search, pivots, solve, verify, report)
         return _Tally(solutions, rounds + 1, solutions.kept.sum(), missed_root)
 
     def top_up(tally: _Tally) -> _Tally:
@@ -113,12 +117,12 @@ def draw(
 
 
 def _solve_all(
-    search: Search, pivots: Values, solve: Solver | None, verify: bool
+    search: Search, pivots: Values, solve: Solver | None, verify: bool, report: Report
 ) -> tuple[_Solutions, Any]:
     """Solve each draw, and tell whether one was left unsolved although it must have a root."""
     equation, data = search.equation, search.data
     if solve is None:
-        z = roots(search, pivots)
+        z = roots(search, pivots, report)
         params, solved = on_host(unknowns_at(equation, data, z)), z[:, 0] == z[:, 0]
     else:
         params, solved = on_host(_apply_solver(equation, data, solve, pivots))

@@ -23,7 +23,7 @@ from numpyro_fiducial.structure.latent import classify_latent
 from numpyro_fiducial.structure.locate import locate
 from numpyro_fiducial.structure.probes import Symmetry, find_symmetry
 from numpyro_fiducial.structure.record import Geometry, Structure
-from numpyro_fiducial.structure.starts import best_of_many, settle
+from numpyro_fiducial.structure.starts import best_of_many
 
 # Beyond this many unknowns independent proposals seldom fit, and NUTS is used.
 MAX_CHAIN_UNKNOWNS = 30
@@ -109,15 +109,15 @@ def _overdetermined(
 ) -> Structure:
     equation = _invertible(equation, data, guess)
     objective = stand_in(equation, data)
-    fit = settle(equation, data, objective, guess)
-    symmetry = find_symmetry(equation, data, fit.z, fit.unit, fit.spread) if fit.found else None
+
+    def symmetry_at(fit: Fit) -> Symmetry | None:
+        return find_symmetry(equation, data, fit.z, fit.unit, fit.spread) if fit.found else None
+
+    fit = climb(equation, data, objective, guess, rough=True)
+    symmetry = symmetry_at(fit)
     if symmetry is None or not symmetry.explicit_group:
-        better = best_of_many(equation, data, objective, fit, guess)
-        if better is not fit:
-            fit, symmetry = (
-                better,
-                find_symmetry(equation, data, better.z, better.unit, better.spread),
-            )
+        fit = best_of_many(equation, data, objective, guess)
+        symmetry = symmetry_at(fit)
     if symmetry is None:
         raise failure(equation, Status.IMPROPER if fit.unbounded else Status.NO_FIT)
     if equation.free is None and not as_written and (not symmetry.explicit_group or fit.deficient):
@@ -156,7 +156,7 @@ def _refine(structure: Structure) -> Fit:
     """Climb the likelihood itself, and refuse data at which it has infinite mass."""
     equation, data, geometry = structure.equation, structure.data, structure.geometry
     objective = structure.objective
-    fit = climb(equation, data, objective, geometry.centre)
+    fit = climb(equation, data, objective, geometry.centre, rough=structure.explicit_group)
     if fit.unbounded or (structure.explicit_group and _ties_diverge(structure, fit)):
         raise failure(equation, Status.IMPROPER)
     return fit

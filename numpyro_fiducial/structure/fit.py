@@ -149,18 +149,36 @@ def standardized(
 
 
 def climb(
-    equation: Equation, data: Data, objective: Objective, start: Any, most: int = MAX_STEPS
+    equation: Equation,
+    data: Data,
+    objective: Objective,
+    start: Any,
+    most: int = MAX_STEPS,
+    *,
+    rough: bool = False,
 ) -> Fit:
-    """Step uphill until the gain is small next to the fiducial's own spread. Traceable."""
+    """Step uphill until the gain is small next to the fiducial's own spread. Traceable.
+
+    A `rough` climb ends with its first full step from within the bulk. That is enough for
+    locations and scales, which have no curved valleys.
+    """
 
     movable = objective.movable & np.ones(np.shape(start), bool)
     objective = objective._replace(anchor=start, movable=movable)
 
     def step(fit: Fit) -> Fit:
-        return _step(equation, data, objective, fit.z, fit.steps)
+        return _step(equation, data, objective, fit.z, fit.steps, rough)
 
-    first = _step(equation, data, objective, start, np.int64(MAX_STEPS - most))
+    first = _step(equation, data, objective, start, np.int64(MAX_STEPS - most), rough)
     return repeat(lambda fit: fit.climbing, step, first)
+
+
+def refit(
+    equation: Equation, data: Data, objective: Objective, start: Any, *, rough: bool = False
+) -> Fit:
+    """Climb the Gaussian stand-in, and then the objective itself. Traceable."""
+    first = climb(equation, data, objective._replace(exact=np.False_), start, rough=rough)
+    return climb(equation, data, objective, first.z, rough=rough)
 
 
 def _volume(equation: Equation, data: Data, objective: Objective, z: Array) -> Array:
@@ -190,7 +208,9 @@ def _linearize(equation: Equation, data: Data, objective: Objective, z: Array) -
         value, parts = _evaluate(equation, data, objective, z)
         return parts, (value, parts[0], parts[1])
 
-    return jax.jacfwd(pieces, has_aux=True)(z)
+    # NumPy is slow on arrays of many short rows, so the slopes leave by column.
+    slopes, values = jax.jacfwd(pieces, has_aux=True)(z)
+    return tuple(slope.T for slope in slopes), values
 
 
 @kernel
@@ -202,14 +222,16 @@ def _values(equation: Equation, data: Data, objective: Objective, points: Array)
 
 
 @np.errstate(all="ignore")
-def _step(equation: Equation, data: Data, objective: Objective, z: Any, steps: Any) -> Fit:
+def _step(
+    equation: Equation, data: Data, objective: Objective, z: Any, steps: Any, rough: bool
+) -> Fit:
     """One step, with a search over its length. The algebra is NumPy's on the host."""
     (dw, dl, gradient), (value, w, log_slope) = on_host(_linearize(equation, data, objective, z))
     xp = namespace(value)
     weight = xp.where(objective.exact, 1 / xp.sqrt(1 + w**2 / 6), 1.0)
     weight *= xp.where(located(data), 1.0, 0.3)
     prior = objective.volume * np.diag(equation.constrained)
-    rows = xp.concatenate([dw * weight[:, None], dl, prior])
+    rows = xp.concatenate([dw * weight, dl, prior], axis=1).T
     rows = xp.where(xp.isfinite(rows) & objective.movable, rows, 0.0)
     largest = xp.abs(rows).max(axis=0)
     scale = xp.where(largest > 0, largest, 1.0)
@@ -241,6 +263,9 @@ def _step(equation: Equation, data: Data, objective: Objective, z: Any, steps: A
     unbounded = (located(data) & (xp.log1p(xp.abs(w)) - log_slope < xp.log(floor))).any()
     unfinished = (gain > 0) & (impossible | (gain > 0.02) | (pull @ pull > 0.25))
     unfinished &= ~(unbounded & (value > 0))
+    if rough:
+        full = (best == 1 + np.flatnonzero(np.isin(STEP_LENGTHS, (0.5, 1, 2)))).any()
+        unfinished &= impossible | ~full | (gain > xp.where(objective.exact, 1, 2 + len(z)))
     rms = xp.sqrt(((rows / scale) ** 2).sum(axis=0) / located(data).sum())
     return Fit(
         z=moved,
@@ -249,8 +274,8 @@ def _step(equation: Equation, data: Data, objective: Objective, z: Any, steps: A
         whiten=whiten,
         log_det=-xp.log(singular).sum() - xp.log(scale).sum(),
         unit=1 / xp.where(rms > 0, rms * scale, 1.0),
-        noise=w + dw @ (moved - z),
-        noise_slopes=dw,
+        noise=w + (moved - z) @ dw,
+        noise_slopes=dw.T,
         deficient=~usable.all(),
         unbounded=unbounded,
         climbing=unfinished & (steps < MAX_STEPS),

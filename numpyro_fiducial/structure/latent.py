@@ -23,7 +23,7 @@ from numpyro_fiducial.numerics import linalg
 from numpyro_fiducial.numerics.arrays import on_host
 from numpyro_fiducial.structure.fit import PROBE_KEY, Objective, stand_in, standardized
 from numpyro_fiducial.structure.record import Geometry, Structure
-from numpyro_fiducial.structure.starts import best_of_many, settle
+from numpyro_fiducial.structure.starts import best_of_many
 
 # With few effects the locations have heavy tails, and are worth standardising with them.
 FEW_EFFECTS = 16
@@ -93,7 +93,7 @@ def classify_latent(equation: Equation, data: Data, guess: np.ndarray) -> Struct
     pivots = draw_pivots(equation, data, PROBE_KEY, 256, carried_noise(equation))
     noise, centres, spreads = on_host(_survey(equation, data, guess, pivots))
     objective = stand_in(equation, data, noise)
-    fit = best_of_many(equation, data, objective, settle(equation, data, objective, guess), guess)
+    fit = best_of_many(equation, data, objective, guess)
     if not fit.found:
         raise failure(equation, Status.IMPROPER if fit.unbounded else Status.NO_FIT)
     effects, size = Effects(centres, spreads, objective), len(guess)

@@ -66,6 +66,8 @@ class Structure:
         Where the likelihood was climbed: the top that `objective` reached at these data.
     heavy_tailed
         On the route "chain": the noise has tails that can leave ridges at small scales.
+    sobol_length
+        On the route "solve": if not 0, the noise is Sobol' points in blocks of this length.
     """
 
     kind: Kind
@@ -82,6 +84,7 @@ class Structure:
     bounds: tuple[float, float] | None = None
     fit: Fit | None = None
     heavy_tailed: bool = False
+    sobol_length: int = 0
 
     @property
     def objective(self) -> Objective:

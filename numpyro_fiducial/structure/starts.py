@@ -10,7 +10,7 @@ from numpyro_fiducial.structure.fit import MAX_STEPS, PROBE_KEY, Fit, Objective,
 NUM_STARTS = 12
 
 
-def settle(equation: Equation, data: Data, objective: Objective, start: Any) -> Fit:
+def _settle(equation: Equation, data: Data, objective: Objective, start: Any) -> Fit:
     """Climb, and go on while an unknown that has no effect near its bound is gaining one."""
 
     def effect(fit: Fit) -> float:
@@ -54,11 +54,9 @@ def _on_plateau(equation: Equation, objective: Objective, fit: Fit) -> bool:
     return bool(fit.deficient or (not objective.carried and idle[equation.constrained].any()))
 
 
-def best_of_many(
-    equation: Equation, data: Data, objective: Objective, fit: Fit, guess: np.ndarray
-) -> Fit:
-    """`fit`, or a clearly better one that is reached from other first guesses."""
-    generator = np.random.default_rng(PROBE_KEY)
+def best_of_many(equation: Equation, data: Data, objective: Objective, guess: np.ndarray) -> Fit:
+    """The fit from `guess`, or a clearly better one that is reached from other first guesses."""
+    fit, generator = _settle(equation, data, objective, guess), np.random.default_rng(PROBE_KEY)
     starts = np.concatenate(
         [scattered(generator, z, 96) for z in (guess, fit.z if fit.found else guess)]
     )
@@ -79,7 +77,7 @@ def best_of_many(
         partly = climb(equation, data, objective._replace(movable=movable), start, MAX_STEPS // 10)
         if partly.value == -np.inf:
             continue
-        other = settle(equation, data, objective, partly.z)
+        other = _settle(equation, data, objective, partly.z)
         if other.found and (not fit.found or other.value > fit.value + 1):
             fit = other
         if (tried := tried + 1) >= NUM_STARTS * (8 if _on_plateau(equation, objective, fit) else 1):

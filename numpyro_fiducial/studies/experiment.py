@@ -11,9 +11,10 @@ from numpyro_fiducial import results
 from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.fitting import posterior
 from numpyro_fiducial.fitting.problem import Problem
+from numpyro_fiducial.fitting.progress import progress
 from numpyro_fiducial.inputs import as_key, check_count
 from numpyro_fiducial.limits import MAX_RESULT_VALUES, check_limit
-from numpyro_fiducial.many.batch import Groups, draw_all, progress, result_of
+from numpyro_fiducial.many.batch import Groups, draw_all
 from numpyro_fiducial.model import FiducialModel
 from numpyro_fiducial.numerics.keys import keys_for
 from numpyro_fiducial.samplers.run import Completed
@@ -80,7 +81,9 @@ class Experiment:
         """The Dataset that `study` makes of the chunks; for a list of truths, along `truth`."""
         import xarray as xr
 
-        with progress(self.num_datasets * len(self.truths), self.progress_bar) as bar:
+        with progress(
+            self.num_datasets * len(self.truths), self.progress_bar, unit=" data sets"
+        ) as bar:
             parts = [study(self._chunks(number, bar)) for number in range(len(self.truths))]
         report = parts[0]
         if self.listed:
@@ -151,7 +154,7 @@ class Experiment:
         """The whole result of a fitted trial, with its guarantees."""
         assert trial.problem and trial.done
         model = trial.bound.case.model
-        return result_of(model, trial.problem, trial.done, trial.key, self.num_chains)
+        return posterior.result(trial.problem, trial.done, trial.key, model._dims, self.num_chains)
 
     def groups(self, trial: Trial) -> Groups:
         """The groups of that result from which limits and actions are found."""
