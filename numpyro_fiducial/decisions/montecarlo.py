@@ -86,9 +86,11 @@ class Sorted:
             )
         value = self.quantile(p)
         beyond = self.draws <= value if p <= 0.5 else self.draws >= value
-        error = math.sqrt(self._inflation(beyond) * p * (1 - p) / size)
-        low, high = self.quantile(p - error), self.quantile(p + error)
-        return value, 0.0 if low == high else (high - low) / 2
+        inflation = self._inflation(beyond)
+        # The density is read over no less than the error of independent draws.
+        reach = math.sqrt(max(inflation, 1.0) * p * (1 - p) / size)
+        low, high = self.quantile(p - reach), self.quantile(p + reach)
+        return value, 0.0 if low == high else (high - low) / 2 * math.sqrt(min(inflation, 1.0))
 
     def _inflation(self, flags: np.ndarray) -> float:
         """The variance of the share that is flagged, over that of independent draws."""

@@ -12,6 +12,7 @@ from numpyro_fiducial import results
 from numpyro_fiducial.errors import FiducialError, FiducialWarning
 from numpyro_fiducial.fitting import posterior
 from numpyro_fiducial.fitting.calls import Call
+from numpyro_fiducial.fitting.definition import Definition
 from numpyro_fiducial.fitting.problem import Problem
 from numpyro_fiducial.fitting.progress import progress
 from numpyro_fiducial.limits import MAX_RESULT_VALUES, check_limit
@@ -45,18 +46,19 @@ class _Member(NamedTuple):
 
 
 def sample_many(
-    model: Any,
+    model: Definition,
     key: np.ndarray,
     datasets: Any,
     shared: Mapping[str, Any],
     options: Mapping[str, Any],
     progress_bar: bool | None,
-    may_pad: bool,
 ) -> results.InferenceData:
     """Fit each data set. `options` are those of `draw_all`."""
     labelled = _by_label(datasets)
     calls = [_attempt(model._call, (), {**shared, **given}) for given in labelled.values()]
     shapes = {_shapes(call) for call in calls if isinstance(call, Call)}
+    # Padded rows need the full model, whose fiducial a ready model's pivots may not share.
+    may_pad = type(model)._problem is Definition._problem
     padder = under_handler(model, masked) if may_pad and len(shapes) > MAX_UNPADDED_SHAPES else None
     members: list[Any] = []
     with progress(len(calls), progress_bar, unit=" data sets") as bar:
@@ -97,7 +99,9 @@ def _shapes(call: Call) -> tuple[Any, ...]:
     return tuple(np.shape(x) for x in jax.tree.leaves((call.args, call.kwargs)) if np.ndim(x))
 
 
-def _job(model: Any, padder: Any, call: Call, key: np.ndarray, options: Mapping[str, Any]) -> _Job:
+def _job(
+    model: Definition, padder: Any, call: Call, key: np.ndarray, options: Mapping[str, Any]
+) -> _Job:
     if padder is not None:
         declared = model._declare(*call.args, **call.kwargs)
         if padded := pad(model.fn, call):
@@ -120,7 +124,7 @@ def _check_size(jobs: Sequence[Any], count: int, options: Mapping[str, Any]) -> 
     check_limit("values in one result", total, MAX_RESULT_VALUES, "Ask for fewer draws or sets.")
 
 
-def _fit(model: Any, jobs: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
+def _fit(model: Definition, jobs: Sequence[Any], options: Mapping[str, Any]) -> list[Any]:
     """Each job's member, or the text of its failure."""
     ready = [job for job in jobs if isinstance(job, _Job)]
     drawn = iter(draw_all([job.problem for job in ready], [job.key for job in ready], **options))
