@@ -16,6 +16,7 @@ SECTIONS = {
     "gumbel": calls.gumbel,
     "closed": calls.closed_forms,
     "reading": calls.reading_results,
+    "digits": calls.digits,
     "others": calls.other_calls,
     "scaling": scaling.growth,
 }

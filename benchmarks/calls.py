@@ -93,6 +93,33 @@ def reading_results():
         yield name, *times, times[0] / times[1]
 
 
+def normal_statistics(mean, sd, n):
+    mu = numpyro.param("mu", 0.0)
+    sigma = numpyro.param("sigma", 1.0, constraint=constraints.positive)
+    z, chi2 = numpyro.sample("z", dist.Normal()), numpyro.sample("chi2", dist.Chi2(n - 1.0))
+    nf.observe("mean", mu + sigma * z / n**0.5, obs=mean)
+    nf.observe("sd", sigma * (chi2 / (n - 1)) ** 0.5, obs=sd)
+
+
+def digits():
+    """seconds to `precision=0.001`, beside the plain draws that give the same error"""
+    yield "model", "draws", "seconds", "plain draws", "seconds"
+    for fn, data in [(normal_statistics, (12.2, 0.6, 5)), (equation, data_set(0, 30, 3))]:
+        model = nf.FiducialModel(fn)
+        result = model.sample(0, *data, precision=0.001)
+        plain = model.sample(0, *data, num_samples=100_000)
+        limits, other = nf.interval(result, "sigma"), nf.interval(plain, "sigma")
+        assert abs(limits.high - other.high) < 5 * np.hypot(limits.mcse, other.mcse)
+        per_chain = round(100_000 * (other.mcse / (0.001 * (other.high - other.low))) ** 2)
+        yield (
+            fn.__name__,
+            result["posterior"]["sigma"].size,
+            median_time(lambda seed: model.sample(seed, *data, precision=0.001), 3),
+            4 * per_chain,
+            median_time(lambda seed: model.sample(seed, *data, num_samples=per_chain), 1),
+        )
+
+
 def gamma_site(y):
     shape = numpyro.param("shape", 1.0, constraint=constraints.positive)
     rate = numpyro.param("rate", 1.0, constraint=constraints.positive)
@@ -133,7 +160,6 @@ def other_calls():
             "formula": lambda: nf.models.linear().sample(0, matrices.rhs, matrices.lhs),
         }
         if size == 30:
-            jobs["precision=0.001"] = lambda: model.sample(0, X, y, precision=0.001)
             jobs["sample_many, 40 sets"] = lambda: nf.models.location_scale(
                 dist.Gumbel()
             ).sample_many(0, sets)

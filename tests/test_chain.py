@@ -234,6 +234,14 @@ def test_units_and_offsets(law, unit, offset):
     assert (kind(result), nf.interval(result, "mu").guarantee) == ("conditional", "exact")
 
 
+def test_bounded_noise_is_fitted_from_a_scale_that_is_far_too_large():
+    inputs, values = (ORACLES["location_scale/exponential"][part] for part in ("inputs", "values"))
+    model = eq.location_scale("exponential")
+    for unit in 10.0 ** -np.arange(12):
+        result = model.sample(0, np.array(inputs["x"]) * unit)
+        assert_quantiles(draws(result, "sigma") / unit, {0.5: values["sigma_quantiles"]["0.5"]})
+
+
 @pytest.mark.parametrize("unit", [1e-12, 1e12])
 def test_units_of_a_weibull_sample(unit):
     case = CASES["ball-bearings"]

@@ -106,7 +106,8 @@ def test_the_general_route_gives_both_normal_factorisations():
 
 def test_both_factorisations_hold_for_exponential_noise():
     y = np.array(ORACLES["location_scale/exponential"]["inputs"]["x"])
-    idata = nf.models.location_scale(NOISE["exponential"]).sample(1, y=y)
+    # The ESS of a 0.5% tail can only be estimated from many draws in it.
+    idata = nf.models.location_scale(NOISE["exponential"]).sample(1, y=y, num_samples=10_000)
     mu, sigma = draws(idata, "mu"), draws(idata, "sigma")
     given_sigma = stats.expon.cdf(5 * (y.min() - mu) / sigma)
     given_mu = stats.gamma.cdf((y.sum() - 5 * mu) / sigma, 5)

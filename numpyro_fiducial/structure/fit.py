@@ -263,17 +263,21 @@ def _step(
     unbounded = (located(data) & (xp.log1p(xp.abs(w)) - log_slope < xp.log(floor))).any()
     unfinished = (gain > 0) & (impossible | (gain > 0.02) | (pull @ pull > 0.25))
     unfinished &= ~(unbounded & (value > 0))
+    rms = xp.sqrt(((rows / scale) ** 2).sum(axis=0) / located(data).sum())
+    unit = 1 / xp.where(rms > 0, rms * scale, 1.0)
     if rough:
         full = (best == 1 + np.flatnonzero(np.isin(STEP_LENGTHS, (0.5, 1, 2)))).any()
-        unfinished &= impossible | ~full | (gain > xp.where(objective.exact, 1, 2 + len(z)))
-    rms = xp.sqrt(((rows / scale) ** 2).sum(axis=0) / located(data).sum())
+        # A scale that is far too large gains little in a step, however far it has to go.
+        short = (xp.abs(newton) < 0.4 * xp.where(equation.constrained, 1.0, unit)).all()
+        small = gain <= xp.where(objective.exact, 1, 2 + len(z))
+        unfinished &= impossible | ~(full & short & small)
     return Fit(
         z=moved,
         value=xp.where(values[best] > -np.inf, values[best] - volumes[best], -np.inf),
         spread=spread,
         whiten=whiten,
         log_det=-xp.log(singular).sum() - xp.log(scale).sum(),
-        unit=1 / xp.where(rms > 0, rms * scale, 1.0),
+        unit=unit,
         noise=w + (moved - z) @ dw,
         noise_slopes=dw.T,
         deficient=~usable.all(),

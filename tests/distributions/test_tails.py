@@ -36,7 +36,7 @@ class Rayleigh(dist.Distribution):
 
 
 def transformed(base, *chain):
-    return dist.TransformedDistribution(base, list(chain))
+    return dist.TransformedDistribution(base, list(chain), validate_args=False)
 
 
 def choice(p):
