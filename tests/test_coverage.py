@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 import xarray as xr
 from numpyro.distributions import constraints
@@ -71,6 +72,21 @@ def test_an_element_keeps_its_law():
     )
     np.testing.assert_allclose(*study.low, rtol=1e-8)
     assert (study.true_value == 2).all()
+
+
+def test_an_element_may_be_named_by_its_label():
+    model, X = nf.models.linear(), pd.DataFrame({"one": 1.0, "dose": np.arange(5.0)})
+    truth, options = {"beta": [1.0, 2.0], "sigma": 1.0}, {"X": X, "num_datasets": 20}
+    whole = nf.coverage(model, 0, truth, **options)
+    one = nf.coverage(model, 0, truth, quantities=["beta[dose]"], **options)
+    assert one.equals(whole.sel(quantity=["beta[dose]"]))
+    risks = [
+        nf.frequentist_risk(model, 0, truth, var=var, loss="squared", **options)
+        for var in ("beta[dose]", lambda v: v["beta"][1])
+    ]
+    assert risks[0].equals(risks[1])
+    with pytest.raises(nf.FiducialError, match="use positions"):
+        nf.coverage(model, 0, truth, quantities=[lambda v: v["beta[dose]"]], **options)
 
 
 def test_the_chunk_size_changes_nothing_and_a_longer_study_begins_alike():

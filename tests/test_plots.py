@@ -138,6 +138,23 @@ def test_censored_lifetimes(ax):
     assert curve(nf.plot_noise(model, idata, ax=Figure().subplots()), "noise u").shape == (2, 8)
 
 
+def test_groups_get_curves_of_their_own(ax):
+    x, lot = np.tile([0.0, 3, 6, 12], 2), np.repeat(["A", "B"], 4)
+    X = np.column_stack([lot == "A", lot == "B", x])
+    y = X @ [100, 104, -0.2] + np.random.default_rng(0).normal(size=8)
+    model = nf.models.linear()
+    idata = model.sample(0, X=X, y=y)
+    with pytest.raises(nf.FiducialError, match="no single curve"):
+        nf.plot_fit(model, idata, x, ax=ax)
+    nf.plot_fit(model, idata, x, by=lot, ax=ax)
+    fitted = X @ np.linalg.lstsq(X, y)[0]
+    # No fitted value has a larger standard error than one observation.
+    error = 1.4 * np.sqrt(((y - fitted) ** 2).sum() / 5 / 4000)
+    for name in "AB":
+        expected = x[lot == name], fitted[lot == name]
+        np.testing.assert_allclose(curve(ax, name), expected, atol=Z * error)
+
+
 def test_normal_noise_is_the_standardized_data(ax, fit):
     _, scores = curve(nf.plot_noise(NORMAL, fit, ax=ax), "noise u")
     draws = fit["posterior"]

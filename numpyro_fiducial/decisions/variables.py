@@ -101,12 +101,11 @@ class Draws:
         try:
             output = function(self.flat(values))
         except KeyError as error:
-            raise self._unknown(error.args[0]) from error
+            if self._place(error.args[0]) is None:
+                raise self._unknown(error.args[0]) from error
+            raise self._badly_indexed(error) from error
         except IndexError as error:
-            raise FiducialError(
-                f"The function indexes a variable wrongly ({error}). It gets plain arrays: use "
-                'positions, as in `v["beta"][1]`, or name an element, as in `"beta[dose]"`.'
-            ) from error
+            raise self._badly_indexed(error) from error
         return jax.tree.map(lambda x: _widened(x).reshape(*lead, *x.shape[1:]), output)
 
     @cached_property
@@ -199,6 +198,14 @@ class Draws:
             f"There is no variable `{name}` in the group `{self.group}`, which holds {self.names}."
         )
 
+    @staticmethod
+    def _badly_indexed(error: LookupError) -> FiducialError:
+        return FiducialError(
+            f"The function indexes a variable wrongly ({error}). It gets plain arrays: use "
+            'positions, as in `v["beta"][1]`. A label, such as `"beta[dose]"`, can stand only in '
+            "place of the function."
+        )
+
     def _named(self, asked: str) -> Variable:
         stored = {results.stored_name(name): name for name in self.names}
         name = stored.get(results.stored_name(asked))
@@ -221,16 +228,29 @@ class Draws:
 
     def _element(self, label: str) -> Variable:
         """One element of a variable, by the label that tables print for it."""
+        if (place := self._place(label)) is None:
+            raise self._unknown(label)
+        return self._picked(place[0], np.asarray(place[1]), None)
+
+    def _place(self, label: Any) -> tuple[str, int] | None:
+        """The variable and the flat position that an element's label names, if it is one."""
         for name in self.names:
-            if label.startswith(f"{name}["):
+            if isinstance(label, str) and label.startswith(f"{name}[") and label not in self.names:
                 labels = self._named(name).labels()
                 if labels.count(label) == 1:
-                    return self._picked(name, np.asarray(labels.index(label)), None)
+                    return name, labels.index(label)
                 raise FiducialError(
                     f"`{label}` names no single element of `{name}`. Its labels start with "
                     f"{labels[:8]}."
                 )
-        raise self._unknown(label)
+        return None
+
+    def without_label(self, var: Var) -> Var:
+        """`var`, or the function that picks out the element of which it is the label."""
+        if (place := self._place(var)) is None:
+            return var
+        name, index = place[0], np.unravel_index(place[1], self.values[place[0]].shape[2:])
+        return lambda variables: variables[name][index]
 
     def _edges(self, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
         boundary = self._entry("edges", name, (*shape, 2))

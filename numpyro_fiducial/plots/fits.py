@@ -18,10 +18,14 @@ from numpyro_fiducial.fitting import calls
 from numpyro_fiducial.inputs import check_choice, clean
 from numpyro_fiducial.model import FiducialModel
 from numpyro_fiducial.numerics.settings import in_float64
-from numpyro_fiducial.plots.canvas import Axes, add_headroom, axes, finish, percent, verdict
+from numpyro_fiducial.plots.canvas import Axes, add_headroom, axes, finish, percent, plain, verdict
 from numpyro_fiducial.results import InferenceData
 
 _BANDS = ("confidence", "prediction", "tolerance")
+_LINES: dict[str, dict[str, Any]] = {
+    "prediction": {"color": "C1", "linestyle": "--"},
+    "tolerance": {"color": "C2", "linestyle": ":"},
+}
 
 
 @in_float64
@@ -32,6 +36,7 @@ def plot_fit(
     level: float = 0.95,
     content: float = 0.9,
     *,
+    by: Any = None,
     bands: Sequence[str] = _BANDS,
     span: tuple[float, float] | None = None,
     site: str | None = None,
@@ -49,6 +54,8 @@ def plot_fit(
         through the rows, as suits a polynomial.
     level, content
         The bands' level, and the share of the population within the tolerance band.
+    by
+        With an array `x`, each row's group. Every group gets a curve and a colour of its own.
     bands
         Which of ``"confidence"``, ``"prediction"`` and ``"tolerance"`` to draw.
     span
@@ -62,33 +69,37 @@ def plot_fit(
     tail, call = tail_probability(level, "both"), calls.restore(idata)
     site, y, status = observations(model, idata, site)
     xlabel, positions, grid, at = _covariate(model, idata, x, len(y), span)
-    order = np.argsort(grid)
-
-    def along(values: Any) -> np.ndarray:
-        return np.broadcast_to(values, grid.shape)[order]
-
     fitted = model.derive(idata, **{"fitted median": quantile(0.5, site, at)})
-    centre = interval(fitted, "fitted median", level)
-    ax = axes(ax)
-    _draw_data(ax, positions, y, status)
     median = np.median(results.read(fitted, "posterior")["fitted median"], axis=(0, 1))
-    ax.plot(grid[order], along(median), color="C0", label="fitted median")
+    median = np.broadcast_to(median, grid.shape)
+    curves = _curves(grid, median, by, at is None)
+    limits: dict[str, tuple[Any, str]] = {}
     if "confidence" in bands:
-        label = f"{percent(level)} confidence ({verdict(centre.guarantee)})"
-        ends = along(centre.low), along(centre.high)
-        ax.fill_between(grid[order], *ends, color="C0", alpha=0.25, linewidth=0, label=label)
-    lines = []
+        centre = interval(fitted, "fitted median", level)
+        limits["confidence"] = centre, f"confidence ({verdict(centre.guarantee)})"
     if "prediction" in bands:
         population = Population(model.fn, call, idata, site, at)
-        limits = [_predictive_quantile(population, p) for p in (tail, 1 - tail)]
-        lines.append((limits, "C1", "--", f"{percent(level)} prediction"))
+        ends = [_predictive_quantile(population, p) for p in (tail, 1 - tail)]
+        limits["prediction"] = ends, "prediction"
     if "tolerance" in bands:
         held = model.tolerance_interval(idata, content, level, at=at, site=site)
-        label = f"{percent(level)} tolerance, {percent(content)} content"
-        lines.append((list(held), "C2", ":", f"{label} ({verdict(held.guarantee)})"))
-    for (low, high), color, style, label in lines:
-        ax.plot(grid[order], along(low), style, color=color, label=label)
-        ax.plot(grid[order], along(high), style, color=color)
+        text = f"tolerance, {percent(content)} content ({verdict(held.guarantee)})"
+        limits["tolerance"] = held, text
+
+    ax = axes(ax)
+    for number, (name, rows) in enumerate(curves.items()):
+        color, own = f"C{number}", slice(None) if by is None else rows
+        _draw_data(ax, positions[own], y[own], status[own], "k" if by is None else color)
+        ax.plot(grid[rows], median[rows], color=color, label=name)
+        for band, (ends, text) in limits.items():
+            low, high = (np.broadcast_to(end, grid.shape)[rows] for end in ends)
+            label = f"{percent(level)} {text}" if number == len(curves) - 1 else None
+            if band == "confidence":
+                ax.fill_between(grid[rows], low, high, color=color, alpha=0.25, lw=0, label=label)
+            else:
+                style: Any = _LINES[band] | ({} if by is None else {"color": color})
+                ax.plot(grid[rows], low, **style, label=label)
+                ax.plot(grid[rows], high, **style)
     add_headroom(ax, 0.2)
     return finish(ax, xlabel, site)
 
@@ -132,7 +143,8 @@ def _covariate(
     if len(varying) != 1 or x not in (None, varying[0][0]):
         raise FiducialError(
             f"`plot_fit` follows a single covariate, but {len(varying)} columns vary by row, in "
-            f"{sorted({name for name, _ in varying})}. Pass each row's position as the array `x`."
+            f"{sorted({name for name, _ in varying})}. Pass each row's position as the array `x`, "
+            "and any groups as `by`."
         )
     ((name, column),) = varying
     rows = named[name].reshape(size, -1) * 1.0
@@ -151,16 +163,36 @@ def _covariate(
     return label, rows[:, column], grid, {name: moved.reshape(-1, *named[name].shape[1:])}
 
 
-def _draw_data(ax: Axes, x: np.ndarray, y: np.ndarray, status: np.ndarray) -> None:
+def _curves(grid: np.ndarray, median: np.ndarray, by: Any, at_rows: bool) -> dict[str, np.ndarray]:
+    """Each curve's points from left to right, by its label."""
+    order = np.argsort(grid)
+    curves = {"fitted median": order}
+    if by is not None:
+        if not at_rows or np.shape(by) != grid.shape:
+            raise FiducialError("`by` needs an array `x`, and one label for each of its rows.")
+        groups = np.asarray(by, str)
+        curves = {plain(name): order[groups[order] == name] for name in dict.fromkeys(groups)}
+    for rows in curves.values():
+        jumps = np.abs(np.diff(median[rows])) > 1e-6 * np.ptp(median)
+        if (jumps & (np.diff(grid[rows]) == 0)).any():
+            raise FiducialError(
+                "Rows with the same `x` have different fitted values, so they lie on no single "
+                "curve. Pass each row's group as `by`."
+            )
+    return curves
+
+
+def _draw_data(ax: Axes, x: np.ndarray, y: np.ndarray, status: np.ndarray, color: str) -> None:
     kinds = {
-        "observed": (~np.isin(status, (LEFT, RIGHT, MISSING)), "o", "k"),
+        "observed": (~np.isin(status, (LEFT, RIGHT, MISSING)), "o", color),
         "at least this (censored)": (status == RIGHT, "^", "none"),
         "at most this (censored)": (status == LEFT, "v", "none"),
     }
     size = np.clip(25 / len(y) ** 0.5, 1.5, 4.5)
     for label, (rows, marker, face) in kinds.items():
         if rows.any():
-            ax.plot(x[rows], y[rows], f"k{marker}", ms=size, mfc=face, label=label, zorder=3)
+            shown = None if label in ax.get_legend_handles_labels()[1] else label
+            ax.plot(x[rows], y[rows], marker, color=color, ms=size, mfc=face, label=shown, zorder=3)
 
 
 def _predictive_quantile(population: Population, p: float) -> np.ndarray:

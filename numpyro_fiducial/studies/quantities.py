@@ -38,7 +38,9 @@ class Quantities:
 
     def __init__(self, asked: Any, trial: Trial, idata: results.InferenceData) -> None:
         model, call = trial.bound.case.model, trial.bound.case.call
+        draws = Draws(idata)
         wanted = _by_name(asked, trial)
+        wanted |= {name: draws.without_label(var) for name, var in wanted.items()}
         allowed = {*wanted, *trial.truth, *trial.bound.equation.program.inputs}
         if strangers := sorted(trial.bound.case.known.keys() - allowed):
             raise FiducialError(
@@ -52,7 +54,7 @@ class Quantities:
         self.labels: list[str] = []
         self.guarantees: list[str] = []
         self._parts: dict[str, _Part] = {}
-        flat = Draws(idata).flat(results.read(idata, "posterior"))
+        flat = draws.flat(results.read(idata, "posterior"))
         for name, var in wanted.items():
             variable = Draws(judged).variable(var if isinstance(var, str) else name)
             if asked is not None:

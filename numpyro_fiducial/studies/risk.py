@@ -10,6 +10,7 @@ import numpy as np
 from numpyro_fiducial import losses, results
 from numpyro_fiducial.decisions.actions import decide
 from numpyro_fiducial.decisions.objective import required_arguments
+from numpyro_fiducial.decisions.variables import Draws
 from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.inputs import clean
 from numpyro_fiducial.model import FiducialModel
@@ -90,7 +91,7 @@ def frequentist_risk(
     def study(chunks: Iterator[list[Trial]]) -> Any:
         first, chunks = with_first_fit(chunks)
         judge = _Judge(experiment, first, var, function, listed)
-        made = {"fiducial": _fiducial(experiment, var, function, actions)}
+        made = {"fiducial": _fiducial(experiment, judge.var, function, actions)}
         made |= {name: _rule(rule, experiment, first, judge) for name, rule in methods.items()}
         found: dict[str, list[Any]] = {name: [] for name in made}
         for chunk in chunks:
@@ -114,11 +115,12 @@ class _Judge:
         loss: Callable[..., Any],
         listed: Mapping[Any, Any],
     ) -> None:
-        self.var, self.loss, self.listed = var, loss, listed
+        idata = experiment.result(first)
+        self.var, self.loss, self.listed = Draws(idata).without_label(var), loss, listed
         self.wants_variables = required_arguments(loss) == 3
         self.value(first.truth)
         if first.problem and first.problem.structure.aliases is not None:
-            decide(experiment.result(first), var, "absolute")  # which refuses the unidentified
+            decide(idata, var, "absolute")  # which refuses the unidentified
 
     def value(self, variables: Mapping[str, np.ndarray]) -> Any:
         var = self.var
@@ -127,7 +129,7 @@ class _Judge:
         elif not callable(var):
             raise FiducialError(f"`var` must be a name, names or a function, but is {var!r:.60}.")
         try:
-            return var(variables)
+            return var(dict(variables))
         except KeyError as error:
             raise FiducialError(
                 f"There is no variable `{error.args[0]}` with a true value; those that have one "
