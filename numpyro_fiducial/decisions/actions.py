@@ -1,6 +1,5 @@
 """The action of least fiducial risk."""
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -116,7 +115,7 @@ def decide(
     function = named_losses.resolve(loss)
     draws = Draws(idata, group)
     if isinstance(var, list | tuple):
-        var = operator.itemgetter(*(draws.variable(name).name for name in var))
+        var = draws.resolved(var)
     closed = isinstance(function, named_losses.Loss)
     name = repr(function) if closed else getattr(function, "__name__", "<lambda>")
     name = name.replace("<lambda>", "the given")

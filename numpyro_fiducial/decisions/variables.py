@@ -1,6 +1,7 @@
 """What a result knows about `var`, a variable's name or a function of one draw."""
 
 import math
+import operator
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -245,8 +246,12 @@ class Draws:
                 )
         return None
 
-    def without_label(self, var: Var) -> Var:
-        """`var`, or the function that picks out the element of which it is the label."""
+    def resolved(self, var: Any) -> Var:
+        """`var` as a whole variable's name, or as a function where it is a label or a list."""
+        if isinstance(var, list | tuple):
+            parts = [self.resolved(self.variable(name).name) for name in var]
+            picks = [operator.itemgetter(p) if isinstance(p, str) else p for p in parts]
+            return picks[0] if len(picks) == 1 else lambda v: tuple(pick(v) for pick in picks)
         if (place := self._place(var)) is None:
             return var
         name, index = place[0], np.unravel_index(place[1], self.values[place[0]].shape[2:])

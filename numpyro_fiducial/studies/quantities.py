@@ -40,7 +40,7 @@ class Quantities:
         model, call = trial.bound.case.model, trial.bound.case.call
         draws = Draws(idata)
         wanted = _by_name(asked, trial)
-        wanted |= {name: draws.without_label(var) for name, var in wanted.items()}
+        wanted |= {name: draws.resolved(var) for name, var in wanted.items()}
         allowed = {*wanted, *trial.truth, *trial.bound.equation.program.inputs}
         if strangers := sorted(trial.bound.case.known.keys() - allowed):
             raise FiducialError(

@@ -116,7 +116,7 @@ class _Judge:
         listed: Mapping[Any, Any],
     ) -> None:
         idata = experiment.result(first)
-        self.var, self.loss, self.listed = Draws(idata).without_label(var), loss, listed
+        self.var, self.loss, self.listed = Draws(idata).resolved(var), loss, listed
         self.wants_variables = required_arguments(loss) == 3
         self.value(first.truth)
         if first.problem and first.problem.structure.aliases is not None:
@@ -124,8 +124,8 @@ class _Judge:
 
     def value(self, variables: Mapping[str, np.ndarray]) -> Any:
         var = self.var
-        if isinstance(var, str | list | tuple):
-            var = operator.itemgetter(*([var] if isinstance(var, str) else var))
+        if isinstance(var, str):
+            var = operator.itemgetter(var)
         elif not callable(var):
             raise FiducialError(f"`var` must be a name, names or a function, but is {var!r:.60}.")
         try:

@@ -116,6 +116,7 @@ def test_vector_actions():
     fit, inverse = closed.result(x=x), np.linalg.inv(mixing)
     mean = decide(fit, "x")
     np.testing.assert_allclose(mean.action, x.mean(axis=(0, 1)))
+    np.testing.assert_allclose(decide(fit, ["x[2]", "x[0]"]).action, mean.action[[2, 0]])
     joint = decide(fit, "x", lambda v, a: jnp.sum((inverse @ (v - a)) ** 2))
     assert np.all(abs(joint.action - mean.action) < 0.05 * mean.action_mcse)
     np.testing.assert_allclose(joint.action_mcse, mean.action_mcse, rtol=0.01)
