@@ -24,6 +24,7 @@ from benchmarks.harness import (
 JOBS = [(20, 1, "t4"), (50, 4, "t4"), (1000, 10, "t4"), (10_000, 20, "t4")]
 JOBS += [(13, 2, "gumbel"), (300, 7, "logistic")]
 CHAIN_METHODS = ("sequential", "vectorized")
+REPEATS = 21
 
 
 def mcmc_run(law, method):
@@ -83,7 +84,7 @@ def rate(fit, job, repeats):
 
 
 def compared(job, ours, rivals):
-    our_rate, our_draws = rate(ours, job, 21 if job[0] < 5000 else 3)
+    our_rate, our_draws = rate(ours, job, REPEATS if job[0] < 5000 else 3)
     results = [rate(rival, job, 2 if job[0] < 5000 else 1) for rival in rivals]
     check_agreement(our_draws, results[0][1])
     their_rate = max(result[0] for result in results)
@@ -105,7 +106,7 @@ def compiled_sampler():
         X, y = data_set(0, *job)
         sampler = nf.FiducialModel(equation).sampler(X, y, job[2], num_samples=4000)
         with jax.enable_x64(True):
-            keys = [jax.random.key(seed) for seed in range(10)]
+            keys = [jax.random.key(seed) for seed in range(REPEATS + 1)]
             ours, theirs = (
                 lambda seed, _, y, run=jax.jit(run), keys=keys: run(keys[seed], y)  # noqa: B008
                 for run in (lambda key, y, f=sampler: f(key, {"y": y})[0], compiled_nuts(X, job[2]))
