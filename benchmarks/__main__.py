@@ -17,6 +17,7 @@ SECTIONS = {
     "closed": calls.closed_forms,
     "reading": calls.reading_results,
     "digits": calls.digits,
+    "import": calls.importing,
     "others": calls.other_calls,
     "scaling": scaling.growth,
 }

@@ -2,6 +2,7 @@
 
 # ruff: noqa: B023
 
+import subprocess
 import sys
 import warnings
 
@@ -118,6 +119,20 @@ def digits():
             4 * per_chain,
             median_time(lambda seed: model.sample(seed, *data, num_samples=per_chain), 1),
         )
+
+
+def importing():
+    """seconds for a new process to import the library, beside NumPyro and ArviZ alone"""
+    yield "ours", "NumPyro and ArviZ", "ratio"
+    commands = [
+        [sys.executable, "-c", f"import {names}"]
+        for names in ("numpyro_fiducial", "numpyro, arviz")
+    ]
+    times = [
+        median_time(lambda _: subprocess.run(command, capture_output=True, check=True), 3)
+        for command in commands
+    ]
+    yield *times, times[0] / times[1]
 
 
 def gamma_site(y):

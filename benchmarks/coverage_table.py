@@ -44,7 +44,7 @@ def extremes(model: nf.FiducialModel, **others: float) -> Study:
 models, between = nf.models, varying("sigma_between", (0.1, 0.5, 2), mu=0, sigma=1)
 STUDIES = {
     "gamma": Study(models.gamma(), ["expectation", "scale"], varying("shape", (0.5, 5), scale=1)),
-    "lognormal": Study(models.lognormal(), ["expectation"], varying("sigma", (0.5, 2), mu=0)),
+    "lognormal": Study(models.lognormal(), ["expectation"], varying("sigma", (0.5, 1, 2), mu=0)),
     "common_mean": Study(models.common_mean(), ["mu"], precisions, lambda n: {"df": [2.0] * n}),
     "random_effects": Study(
         models.random_effects(),
