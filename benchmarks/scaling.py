@@ -1,6 +1,7 @@
 """How time and memory grow with the data and the draws."""
 
-import resource
+import re
+from pathlib import Path
 
 import numpy as np
 
@@ -14,7 +15,9 @@ def fit(rows, columns, draws):
     seconds, result = timed(model.sample, 1, X, y, num_samples=draws // 4)
     beta = result["posterior"]["beta"].values
     assert (abs(beta.mean((0, 1)) - np.linspace(1, 2, columns)) < 5 * beta.std((0, 1))).all()
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    # `getrusage` would report the peak of the parent process, if that is higher.
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+    return seconds, int(peak) / 1024
 
 
 def growth():
