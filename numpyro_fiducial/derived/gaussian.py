@@ -10,7 +10,7 @@ from scipy import special
 from numpyro_fiducial.distributions.laws import Law
 from numpyro_fiducial.equation.core import EXACT, MISSING, Data, Values
 from numpyro_fiducial.equation.inverse import by_row
-from numpyro_fiducial.equation.noise import is_standard_normal
+from numpyro_fiducial.equation.noise import has_standard_normal_noise
 from numpyro_fiducial.numerics.arrays import on_host
 from numpyro_fiducial.structure.orbits import pivots_at
 from numpyro_fiducial.structure.order import EPS, full_coordinates, unknowns_at
@@ -38,7 +38,9 @@ class LeastSquares(NamedTuple):
 def least_squares(structure: Structure) -> LeastSquares | None:
     """None unless the noise is standard normal, and linear in the locations over one scale."""
     equation, data, geometry = structure.equation, structure.data, structure.geometry
-    if not (structure.explicit_group and is_standard_normal(equation, data, equation.noise_names)):
+    if not (
+        structure.explicit_group and has_standard_normal_noise(equation, data, equation.noise_names)
+    ):
         return None
     status = np.full(equation.num_rows, EXACT) if data.status is None else data.status
     is_scale, size = geometry.funnel.any(axis=0), len(geometry.centre)

@@ -18,7 +18,7 @@ from numpyro_fiducial.derived.stored import stored_unknowns
 from numpyro_fiducial.distributions.tails import from_logit, logit
 from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import Data, Equation, Values
-from numpyro_fiducial.equation.noise import host_law, is_standard_normal
+from numpyro_fiducial.equation.noise import has_standard_normal_noise, host_law
 from numpyro_fiducial.equation.program import Leaves, trace_program
 from numpyro_fiducial.equation.symbolic import find_steps, undo
 from numpyro_fiducial.errors import FiducialError
@@ -123,7 +123,7 @@ class Population:
             if self.discrete and aval.dtype.kind != "f":
                 return self._form, np.concatenate([self.log_odds(params, k) for k in (0.0, 3.0)])
             forms += [] if self.discrete else [self._form]
-        if is_standard_normal(equation, Data(self.leaves, None), names):
+        if has_standard_normal_noise(equation, Data(self.leaves, None), names):
             forms.append(_Form(self.site, names, summed=True))
         for form in forms if aval.dtype.kind != "c" else ():
             if form.summed:

@@ -299,3 +299,8 @@ def innermost(constraint: Any) -> Any:
 def has_density(law: Distribution) -> bool:
     """Whether a law defines `log_prob`."""
     return type(law).log_prob is not Distribution.log_prob
+
+
+def is_standard_normal(law: Distribution) -> bool:
+    """Whether every element of a law with concrete parameters is standard normal."""
+    return type(law) is dist.Normal and bool(np.all(law.loc == 0) and np.all(law.scale == 1))

@@ -74,9 +74,10 @@ def _maps(equation: Equation, data: Data, params: Values) -> tuple[Map, Map]:
                     noise[name] = biject_to(support)(noise[name]).astype(free.dtype)
         return _join(equation, noise)
 
-    return lambda flat: equation.generate(
-        data, params, equation.unflatten_noise(flat)
-    ), onto_support
+    def generate(flat: Array) -> Array:
+        return equation.generate(data, params, equation.unflatten_noise(flat))
+
+    return generate, onto_support
 
 
 def _reorder(values: Array, order: np.ndarray) -> Array:

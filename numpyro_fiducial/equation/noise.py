@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 
 from numpyro_fiducial.distributions.host import HostSampler, host_sampler
+from numpyro_fiducial.distributions.standard import is_standard_normal
 from numpyro_fiducial.equation.compiled import kernel
 from numpyro_fiducial.equation.core import LOGISTIC, Data, Equation, Values
 from numpyro_fiducial.equation.graph import output_indices, put_together
@@ -93,9 +93,6 @@ def _draw(equation: Equation, data: Data, key: Any, *, name: str, count: int) ->
     return values if name in equation.shaped_noise else jnp.asarray(values, equation.dtype(name))
 
 
-def is_standard_normal(equation: Equation, data: Data, names: Sequence[str]) -> bool:
+def has_standard_normal_noise(equation: Equation, data: Data, names: Sequence[str]) -> bool:
     """Whether each of these noise sites has the standard normal law."""
-    laws = [host_law(equation, data, name) for name in names]
-    return all(
-        type(law) is dist.Normal and np.all(law.loc == 0) and np.all(law.scale == 1) for law in laws
-    )
+    return all(is_standard_normal(host_law(equation, data, name)) for name in names)

@@ -13,6 +13,7 @@ from numpyro.distributions import constraints
 
 from numpyro_fiducial.distributions.standard import split, unwrap
 from numpyro_fiducial.errors import FiducialError
+from numpyro_fiducial.numerics.arrays import is_traced
 from numpyro_fiducial.primitives import Generated, generating
 
 # NumPyro keeps one stack of handlers for all threads.
@@ -226,7 +227,7 @@ def _noise_type(law: Any) -> Any:
 def _is_traced(law: Any) -> bool:
     # A Student law's degrees of freedom are always traced, and splitting leaves them in place.
     parts = (law.loc, law.scale) if type(law) is dist.StudentT else law
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(parts))
+    return is_traced(parts)
 
 
 def _plate_names(site: dict[str, Any]) -> tuple[str | None, ...]:

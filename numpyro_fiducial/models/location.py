@@ -9,6 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 
 from numpyro_fiducial.distributions.laws import Law
+from numpyro_fiducial.distributions.standard import is_standard_normal
 from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.fitting.calls import Call
 from numpyro_fiducial.fitting.problem import Declared
@@ -204,7 +205,7 @@ def location_scale(noise: dist.Distribution) -> ready.ReadyModel:
     fiducials of one parameter.
     """
     noise = ready.noise_law(noise)
-    return _Normal() if ready.is_standard_normal(noise) else _LocationScale(_location_scale(noise))
+    return _Normal() if is_standard_normal(noise) else _LocationScale(_location_scale(noise))
 
 
 _SUFFIXES = ("_x", "_y")

@@ -13,6 +13,7 @@ import numpyro
 import numpyro.distributions as dist
 
 from numpyro_fiducial.distributions.laws import Law
+from numpyro_fiducial.distributions.standard import is_standard_normal
 from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.fitting.problem import Declared
 from numpyro_fiducial.inputs import check_between
@@ -88,7 +89,7 @@ class _Plane(ready.ReadyModel):
                 f"`known` must hold some but not all of {forms[0]}, or of {forms[1]}; got "
                 f"{list(known)}."
             )
-        self.closed_form = not known and all(map(ready.is_standard_normal, noise))
+        self.closed_form = not known and all(map(is_standard_normal, noise))
 
         def plane(x: Any = None, y: Any = None, *, size: int | None = None) -> None:
             points, theta = {"x": x, "y": y}, self._components()

@@ -143,11 +143,6 @@ def noise_law(noise: Any) -> dist.Distribution:
     return noise
 
 
-def is_standard_normal(noise: dist.Distribution) -> bool:
-    """Whether the closed forms for Gaussian noise apply."""
-    return type(noise) is dist.Normal and bool(noise.loc == 0) and bool(noise.scale == 1)
-
-
 def norm(values: Any) -> Any:
     """The Euclidean norm, whatever the units: squares neither overflow nor vanish."""
     largest = abs(values).max()

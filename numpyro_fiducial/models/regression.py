@@ -11,6 +11,7 @@ import numpyro.distributions as dist
 
 from numpyro_fiducial import results
 from numpyro_fiducial.distributions.laws import Law
+from numpyro_fiducial.distributions.standard import is_standard_normal
 from numpyro_fiducial.errors import FiducialError
 from numpyro_fiducial.fitting.problem import Declared
 from numpyro_fiducial.inputs import check_between, clean
@@ -93,7 +94,7 @@ def _residual_df(X: Any) -> int:
 
 class _Linear(ready.ReadyModel):
     def __init__(self, noise: dist.Distribution, known_sigma: float | None) -> None:
-        self.gaussian, self.known_sigma = ready.is_standard_normal(noise), known_sigma
+        self.gaussian, self.known_sigma = is_standard_normal(noise), known_sigma
 
         def unknowns(X: Any) -> tuple[Any, Any]:
             beta = numpyro.param("beta", jnp.zeros(X.shape[1], X.dtype))
